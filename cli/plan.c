@@ -146,7 +146,9 @@ static void print_table(const moiety_plan *plan, size_t best, bool is_alone)
     }
     putchar('\n');
     for (size_t row = 0; row < moiety_plan_layout_count(plan); row++) {
-        if (is_alone && row != best && moiety_plan_value(plan, row, "zero") > 0) continue;
+        const bool shards =
+            moiety_plan_value(plan, row, "zero") > moiety_plan_value(plan, 0, "zero");
+        if (is_alone && row != best && shards) continue;
         for (size_t i = 0; i < COLUMNS; i++) {
             const cell c =
                 format_cell(columns[i].kind, moiety_plan_value(plan, row, columns[i].name));

@@ -5,8 +5,8 @@
  * as G, GB or GiB. */
 double parse_size(const char *text);
 
-/* Returns bytes per second, or NaN unless `text` is a size followed by B/s, or by b/s, bit/s or bps
- * for bits. */
+/* Returns bytes per second, or NaN unless `text` is a size followed by B/s or Bps, or by b/s, bit/s
+ * or bps for bits. */
 double parse_bandwidth(const char *text);
 
 typedef struct {

@@ -21,7 +21,7 @@ typedef bool py_start(int number, const collective *c, double timeout, moiety_er
 typedef bool py_wait(int number, int64_t count, double timeout, moiety_error *why);
 
 typedef struct {
-    py_send_recv *send_recv; /* It skips a rank's messages to itself, which C copies. */
+    py_send_recv *send_recv;
     py_all_reduce *all_reduce;
     py_split *split;
     py_start *start;

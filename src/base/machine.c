@@ -5,6 +5,7 @@
 #include "base/checksum.h"
 #include "base/kernel_file.h"
 
+#include <limits.h>
 #include <math.h>
 #include <sched.h>
 #include <stdio.h>
@@ -18,6 +19,23 @@ int machine_allowed_cores(void)
     cpu_set_t allowed;
     return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed)
                                                                : (int)sysconf(_SC_NPROCESSORS_ONLN);
+}
+
+int machine_sockets(const char *system)
+{
+    enum { MOST = 64 };
+    char folder[PATH_MAX];
+    cpu_set_t allowed;
+    uint64_t sockets = 0;
+    snprintf(folder, sizeof folder, "%s/node/node1", system);
+    if (access(folder, F_OK) != 0 || sched_getaffinity(0, sizeof allowed, &allowed) != 0) return 1;
+    for (size_t core = 0; core < CPU_SETSIZE; core++) {
+        if (!CPU_ISSET(core, &allowed)) continue;
+        snprintf(folder, sizeof folder, "%s/cpu/cpu%zu/topology", system, core);
+        const double socket = kernel_file_number(folder, "physical_package_id", "", 0);
+        sockets |= (uint64_t)1 << (socket >= 0 ? (int64_t)socket % MOST : 0);
+    }
+    return __builtin_popcountll(sockets);
 }
 
 double machine_core_quota(void)

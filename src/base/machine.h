@@ -8,6 +8,10 @@ int machine_allowed_cores(void); /* the cores in this process's affinity mask */
 double machine_core_quota(void); /* the cgroup's CPU quota in cores, or infinity */
 int machine_cores(void);         /* the smaller of those two */
 
+/* Counts the sockets of the cores in the affinity mask, from the folder /sys/devices/system. With a
+ * single NUMA node it returns 1, since virtual machines often report a socket for each core. */
+int machine_sockets(const char *system);
+
 /* machine_id is equal in processes on the same machine, and machine_cores_id in processes with the
  * same affinity mask. */
 uint64_t machine_id(void);

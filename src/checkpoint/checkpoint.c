@@ -39,8 +39,8 @@ static stored_tensor describe(const tensor_set *set, int64_t index, tensor_name 
     return saved_tensor(params, entry, name->text, params->entries[entry].saved_type);
 }
 
-/* A frozen vector was widened from its saved dtype, and a quantized matrix is saved in fp32. So the
- * conversion is exact. */
+/* A frozen vector was widened from its saved dtype, and a quantized matrix is saved in a type that
+ * holds its values. So the conversion is exact. */
 static moiety_status gather(const tensor_set *set, int64_t index, range bytes, int rank, void *to,
                             moiety_error *err)
 {

@@ -277,6 +277,7 @@ moiety_status write_tensors(moiety_comm *world, const char *folder, const tensor
         if (!status && options->snapshot) status = reserve_snapshot(&w, options->snapshot, err);
         if (!status) status = write_all(&w, manifest, err);
     }
+    comm_release_staging(world);
     free(w.files.at);
     free(w.pending);
     free(w.checksums);

@@ -57,12 +57,14 @@ void comm_post(moiety_comm *world, const device_transport *on, bool by_host, mes
 void comm_complete(moiety_comm *world, const char *what);
 
 /* Collective: like comm_complete, but packs all messages for a peer into one, through the host, and
- * transfers those in one all-to-all. The receives must be in host memory. */
+ * transfers those in one all-to-all if the transport has that. The receives must be in host memory.
+ */
 void comm_complete_packed(moiety_comm *world, const char *what);
 
 /* Returns a host buffer that lasts until the next transfer. Without memory it fails the
  * communicator, and returns NULL. */
 char *comm_reserve_staging(moiety_comm *world, size_t bytes, const char *what);
+void comm_release_staging(moiety_comm *world);
 
 /* All-reduces (sums) `bytes` bytes of int64 values in host memory, in place. */
 void comm_sum(moiety_comm *world, void *words, size_t bytes, const char *what);

@@ -105,6 +105,14 @@ char *comm_reserve_staging(moiety_comm *world, size_t bytes, const char *what)
     return world->staging;
 }
 
+/* A failed transport may still have requests that point into the buffer. */
+void comm_release_staging(moiety_comm *world)
+{
+    if (!world || world->failed) return;
+    free(world->staging);
+    world->staging = NULL;
+}
+
 static size_t staged_bytes(const moiety_comm *world)
 {
     size_t bytes = 0;
@@ -186,7 +194,9 @@ static size_t pack(moiety_comm *world)
             else
                 memcpy(p->packed, p->message.data, p->message.bytes);
         }
-        m->bytes = (size_t)round_up((int64_t)m->bytes, PACKED_UNIT);
+        const size_t padding = -m->bytes % PACKED_UNIT;
+        memset(next + m->bytes, 0, padding);
+        m->bytes += padding;
         next += m->bytes;
     }
     return count;

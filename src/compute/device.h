@@ -9,6 +9,9 @@ typedef struct {
     /* Returns zeroed memory that is aligned to 64 bytes, or NULL. */
     void *(*allocate)(device *dev, size_t bytes);
     void (*release)(device *dev, void *memory, size_t bytes);
+    /* Optional: touches new memory on all threads. Linux places a page on the NUMA node of the
+     * thread that touches it first, so memory that one thread fills would all be on one node. */
+    void (*populate)(device *dev, void *memory, size_t bytes);
     double (*available)(device *dev); /* The free memory, in bytes. */
     /* Copies from the host, whose memory may be reused as soon as this returns. */
     void (*upload)(device *dev, void *to, const void *host, size_t bytes);
@@ -100,4 +103,11 @@ typedef struct {
 
 moiety_status device_buffer_allocate(device_buffer *buffer, device *dev, size_t bytes,
                                      moiety_error *err);
+
+/* Call it before a single thread fills a buffer that is still all zeros. */
+static inline void device_buffer_populate(const device_buffer *b)
+{
+    if (b->dev && b->dev->memory->populate) b->dev->memory->populate(b->dev, b->memory, b->bytes);
+}
+
 void device_buffer_free(device_buffer *buffer);

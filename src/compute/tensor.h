@@ -164,8 +164,23 @@ HOST_DEVICE grad_buffer grad_buffer_from(grad_buffer sums, int64_t first)
     return (grad_buffer){(char *)sums.data + grad_buffer_bytes(sums, first), sums.fp32};
 }
 
+/* Room for copies of a constant matrix in the forms in which a CPU's bf16 GEMMs read it. Each copy
+ * is made at its first use. The arrays are indexed by whether the GEMM is `linear`. */
+typedef struct {
+    int parts; /* the stacked weights of the matrix */
+    void *copies[2];
+    bool is_filled[2];
+} packed_matrix;
+
+/* The bytes of one of those copies. */
+HOST_DEVICE size_t packed_matrix_bytes(int64_t rows, int64_t cols)
+{
+    return (size_t)((rows + 31) / 32 * ((cols + 31) / 32)) * 32 * 32 * 2;
+}
+
 /* A parameter as the operations see it: its value, and the accumulator of its gradient. */
 typedef struct {
     tensor value; /* [out, in] as in PyTorch; a vector is one row */
     grad_accum grad;
+    packed_matrix *packed; /* of the matrix whose first part this is, or NULL */
 } weight;

@@ -83,6 +83,23 @@ static range first_elements(int64_t count, size_t capacity)
     return (range){0, capacity < (size_t)count ? (int64_t)capacity : count};
 }
 
+/* Reads the first `count` elements, in the file's order, of a tensor that has interleaved parts. */
+static void read_interleaved(const tensor_set *set, int64_t index, const stored_tensor *t,
+                             int64_t count, float *values)
+{
+    enum { CHUNK = 4096 };
+    const int64_t total = t->bytes / (int64_t)sizeof *values, each = total / t->interleaved_parts;
+    for (int64_t first = 0; count && first < total; first += CHUNK) {
+        float chunk[CHUNK];
+        const range next = {first, min_i64(CHUNK, total - first)};
+        set->gather(set, index, bytes_of(next, DTYPE_F32), 0, chunk, NULL);
+        for (int64_t i = first; i < range_end(next); i++) {
+            const int64_t at = i % each * t->interleaved_parts + i / each;
+            if (at < count) values[at] = chunk[i - first];
+        }
+    }
+}
+
 /* Reads a tensor as the adapter's file has it. Returns its number of elements, or -1. */
 static int64_t read_adapter_tensor(const flat_buffer *from, state_part part, const char *name,
                                    float *values, size_t capacity)
@@ -96,12 +113,13 @@ static int64_t read_adapter_tensor(const flat_buffer *from, state_part part, con
         const stored_tensor t = set.describe(&set, i, &own_name);
         if (strcmp(name, t.name) != 0) continue;
         count = t.bytes / (int64_t)sizeof *values;
-        const range bytes = {0, first_elements(count, capacity).count * (int64_t)sizeof *values};
+        const range wanted = first_elements(count, capacity);
         if (t.transposed)
-            flat_buffer_read_saved(from, source.tensors[i].entries.begin,
-                                   first_elements(count, capacity).count, values);
+            flat_buffer_read_saved(from, source.tensors[i].entries.begin, wanted.count, values);
+        else if (t.interleaved_parts)
+            read_interleaved(&set, i, &t, wanted.count, values);
         else
-            set.gather(&set, i, bytes, 0, values, NULL);
+            set.gather(&set, i, bytes_of(wanted, DTYPE_F32), 0, values, NULL);
     }
     adapter_tensors_free(&source);
     return count;

@@ -85,8 +85,10 @@ moiety_status model_allocate(moiety_model *m, const bool has[PART_COUNT], moiety
             status = flat_buffer_allocate(&m->parts[part], m->dev, &m->plan, FULL,
                                           !part_is_model(part), err);
     }
-    if (!status) flat_buffer_bind(&m->parts[PART_WEIGHTS], &m->local);
-    return status;
+    if (status) return status;
+    device_buffer_populate(&m->parts[PART_WEIGHTS].memory);
+    flat_buffer_bind(&m->parts[PART_WEIGHTS], &m->local);
+    return MOIETY_OK;
 }
 
 moiety_status model_finish(moiety_model **m, moiety_status status)

@@ -93,6 +93,11 @@ static inline int64_t untied_head(const param_table *t)
     return t->base_count - 1;
 }
 
+static inline int64_t head_entry(const param_table *t)
+{
+    return t->tied_embedding >= 0 ? t->tied_embedding : untied_head(t);
+}
+
 static inline bool has_adapters(const param_table *t)
 {
     return t->count > t->base_count;

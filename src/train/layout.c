@@ -2,6 +2,7 @@
 #include "train/layout.h"
 
 #include "parallel/pipeline.h"
+#include "train/packed_weights.h"
 
 bool mesh_is_possible(const model_spec *spec, int ranks, int64_t ep, int64_t pp)
 {
@@ -114,5 +115,7 @@ moiety_status layout_plan_memory(const layout *l, const moiety_run *run, const l
                             .activations = (double)r->even_bytes +
                                            gradient_scratch(model->params, limits.mode),
                             .imbalance = (double)(r->worst_bytes - r->even_bytes)};
+    if (run->parallel.pack_weights == PACK_ALWAYS)
+        memory->weights += (double)packed_weights_bytes(plan, l->zero, limits.mode);
     return optimizer_plan_memory(&memory->optimizer, &settings, plan, l->zero, err);
 }

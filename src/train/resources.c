@@ -9,6 +9,7 @@
 #include "train/params.h"
 #include "train/resume.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 static moiety_status note_mixed_gpus(moiety_trainer *t, const gpu_device *gpu, moiety_error *err)
@@ -69,6 +70,17 @@ static moiety_status open_matrix_unit(moiety_trainer *t, moiety_error *err)
                          "computing in bf16 without a matrix unit, which saves memory but no time");
 }
 
+static moiety_status note_sockets(moiety_trainer *t, moiety_error *err)
+{
+    const int sockets = machine_sockets("/sys/devices/system");
+    if (sockets == 1 || t->threads * sockets <= machine_allowed_cores()) return MOIETY_OK;
+    return text_list_add(&t->notes, err,
+                         "the threads span %d sockets, so much of the memory that they read is "
+                         "remote; it is usually faster to run a rank on each socket, as with "
+                         "`mpiexec --map-by socket --bind-to socket -n %d`",
+                         sockets, sockets);
+}
+
 moiety_status resources_open_device(moiety_trainer *t, moiety_error *err)
 {
     moiety_status status = host_survey(t->world, &t->host, err);
@@ -81,6 +93,7 @@ moiety_status resources_open_device(moiety_trainer *t, moiety_error *err)
         status = moiety_comm_agree(t->world, status, err);
         if (!status) status = open_matrix_unit(t, err);
     }
+    if (!status) status = note_sockets(t, err);
     if (status || !t->world || t->threads <= t->host.cores) return status;
     return text_list_add(&t->notes, err,
                          "each rank has %d threads but only %d core%s, which is slow; lower "
@@ -253,6 +266,7 @@ moiety_status resources_plan(moiety_trainer *t, moiety_error *err)
     moiety_status status = moiety_comm_agree(t->world, plan_this_rank(t, &b, err), err);
     if (!status) status = mesh_make_groups(&t->layout.mesh, err);
     if (!status) status = nccl_connect_stages(&t->layout.mesh, err);
+    t->spare_memory = b.available - b.state - b.activations - b.imbalance;
     if (status || !t->world) return status;
     if (t->gpu_transport.dev) return note_layout(t, err);
 
@@ -264,6 +278,7 @@ moiety_status resources_plan(moiety_trainer *t, moiety_error *err)
     if (!status) status = check_fit(t, b, err);
     if (!status) status = note_layout(t, err);
     const double shortfall = b.state + b.activations + b.imbalance - b.available;
+    t->spare_memory = fmin(t->spare_memory, -shortfall / b.ranks);
     if (status || shortfall <= 0) return status;
     return text_list_add(
         &t->notes, err,
@@ -271,11 +286,33 @@ moiety_status resources_plan(moiety_trainer *t, moiety_error *err)
         text_bytes(shortfall).text);
 }
 
+/* By default the copies take at most a quarter of the spare memory, which leaves room for an async
+ * save's snapshot and for other programs. */
+static moiety_status make_room_for_packing(moiety_trainer *t, moiety_error *err)
+{
+    const double bytes = (double)packed_weights_bytes(&t->plan, t->layout.zero, mode_of(t->run));
+    const int asked = t->run->parallel.pack_weights;
+    if (bytes == 0 || asked == PACK_NEVER) return MOIETY_OK;
+    if (asked == PACK_AUTO) {
+        if (4 * bytes > t->spare_memory || strcmp(cpu_matrix_unit(t->dev), NO_MATRIX_UNIT) == 0)
+            return MOIETY_OK;
+        const moiety_status status =
+            text_list_add(&t->notes, err,
+                          "packed copies of the frozen weights take %s of spare memory, for speed; "
+                          "parallel.pack_weights=never avoids that",
+                          text_bytes(bytes).text);
+        if (status) return status;
+    }
+    return packed_weights_init(&t->packed, t->dev, &t->model, &t->plan, t->layout.zero, err);
+}
+
 moiety_status resources_allocate(moiety_trainer *t, moiety_error *err)
 {
     const optimizer_settings settings = optimizer_settings_of(t->run);
     moiety_status status =
         zero_init(&t->zero, t->dev, &t->model, &t->plan, t->layout.zero, mode_of(t->run), err);
+    if (!status) device_buffer_populate(&t->zero.weights.memory);
+    if (!status) status = make_room_for_packing(t, err);
     if (!status) status = optimizer_init(&t->optimizer, &settings, &t->zero, err);
     if (!status) status = runner_allocate(&t->runner, t->dev, err);
     t->runner.stage.zero = &t->zero.hooks;
@@ -293,6 +330,7 @@ void resources_free(moiety_trainer *t)
 {
     runner_free(&t->runner);
     optimizer_free(&t->optimizer);
+    packed_weights_free(&t->packed);
     zero_free(&t->zero);
     shard_plan_free(&t->plan);
     local_model_free(&t->model);

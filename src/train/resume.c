@@ -171,6 +171,7 @@ static moiety_status load_state(moiety_trainer *t, const json_object *settings, 
     for (state_part part = 0; !status && part < PART_COUNT; part++) {
         const flat_buffer *into = optimizer_part(&t->optimizer, part);
         if (!into) continue;
+        if (part != PART_WEIGHTS) device_buffer_populate(&into->memory);
         if (source_has(t, part) && (part_is_model(part) || can_use_saved_moments(t)))
             status = load_part(t, part, into, err);
         else if (part == PART_EMA)

@@ -11,6 +11,7 @@ enum { AUTO = 0, MAX_STEPS = 1000000000 };
 enum { DROP_BY_TOKEN, DROP_BY_PRIORITY };
 
 enum { DEVICE_CPU, DEVICE_CUDA };
+enum { PACK_AUTO, PACK_ALWAYS, PACK_NEVER };
 enum { PRECISION_FP32, PRECISION_BF16 };
 enum { QUANTIZE_NONE, QUANTIZE_Q8_0, QUANTIZE_NF4 };
 
@@ -58,6 +59,7 @@ struct moiety_run {
     struct {
         int64_t ep, pp, zero, threads;
         bool recompute;
+        int pack_weights;
         double timeout;
     } parallel;
     struct {

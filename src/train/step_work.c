@@ -5,7 +5,7 @@ token_work work_per_token(const param_table *params, range layers, int64_t lengt
 {
     const model_spec *s = &params->spec;
     const double passes = recompute ? 4 : 3, top_k = (double)s->moe.router.top_k;
-    const int64_t head = params->tied_embedding >= 0 ? params->tied_embedding : untied_head(params);
+    const int64_t head = head_entry(params);
     token_work work = {.head = (params->entries[head].frozen ? 2 : 3) * (double)s->width *
                                (double)s->vocab};
     for (int64_t i = layers.begin; i < range_end(layers); i++) {

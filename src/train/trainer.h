@@ -10,6 +10,7 @@
 #include "log/logger.h"
 #include "train/inputs.h"
 #include "train/layout.h"
+#include "train/packed_weights.h"
 
 /* The pruning settings that one job passes to the next, outside the checkpoints. */
 typedef struct {
@@ -44,6 +45,8 @@ struct moiety_trainer {
     local_model model;
     shard_plan plan;
     zero_state zero;
+    double spare_memory; /* this rank's share of what its machine has left beside the run */
+    packed_weights packed;
     optimizer optimizer;
     runner runner;
     carried_tensors *carried; /* or NULL */

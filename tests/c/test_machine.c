@@ -1,4 +1,4 @@
-/* Tests of cgroup limits and of the thread pool. */
+/* Tests of cgroup limits, of counting sockets, and of the thread pool. */
 #include "base/cgroup.h"
 #include "base/file.h"
 #include "base/folder.h"
@@ -9,6 +9,7 @@
 
 #include <math.h>
 #include <omp.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -82,6 +83,27 @@ static void write_text(const char *path, const char *text)
 {
     assert_int_equal(folder_make(path_parent(path).text, NULL), MOIETY_OK);
     assert_int_equal(file_write_all(path, text, strlen(text), NULL), MOIETY_OK);
+}
+
+TEST(sockets_count_only_with_several_numa_nodes)
+{
+    char folder[] = "system-XXXXXX", name[64];
+    assert_int_equal(chdir(mkdtemp(folder)), 0);
+    cpu_set_t allowed;
+    assert_int_equal(sched_getaffinity(0, sizeof allowed, &allowed), 0);
+    int cores = 0;
+    for (size_t core = 0; core < CPU_SETSIZE; core++) {
+        if (!CPU_ISSET(core, &allowed)) continue;
+        snprintf(name, sizeof name, "cpu/cpu%zu/topology/physical_package_id", core);
+        write_text(name, cores++ % 2 ? "3\n" : "0\n");
+    }
+    const int with_one_node = machine_sockets(".");
+    write_text("node/node1/cpulist", "1\n");
+    const int with_two_nodes = machine_sockets(".");
+    assert_int_equal(chdir(".."), 0);
+    assert_int_equal(folder_remove(folder, NULL), MOIETY_OK);
+    assert_int_equal(with_one_node, 1);
+    assert_int_equal(with_two_nodes, cores > 1 ? 2 : 1);
 }
 
 TEST(the_tightest_limit_above_a_process_counts)
@@ -242,6 +264,7 @@ int main(void)
     unsetenv("GOMP_SPINCOUNT");
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_tightest_limit_above_a_process_counts),
+        cmocka_unit_test(sockets_count_only_with_several_numa_nodes),
         cmocka_unit_test(every_item_is_done_once_before_the_caller_returns),
         cmocka_unit_test(idle_threads_sleep_and_wake_for_the_next_task),
         cmocka_unit_test(a_forked_child_can_use_or_close_the_pool),

@@ -1,6 +1,7 @@
 """Tests adapters in the commands, the copies and resuming, and what is refused in them."""
 
 import copy
+import ctypes
 import json
 import pickle
 import shlex
@@ -25,6 +26,7 @@ from lora_cases import (
     save_dequantized,
 )
 from support import (
+    BUILD,
     FAMILIES,
     ODD_MODEL,
     RELEASE,
@@ -59,6 +61,22 @@ def json_of(*arguments):
 
 def loss_of(*arguments):
     return json_of("eval", *arguments, "--data", "ids.npy", "--seq-len", 19)["loss"]
+
+
+@sweep("family", ["granitemoe", "gpt_oss"], quick=["granitemoe"])
+def test_the_c_api_reads_an_adapters_tensors_as_its_file_has_them(family):
+    trained({}, family=family)
+    library, model = ctypes.CDLL(str(BUILD / "libmoiety.so")), ctypes.c_void_p()
+    assert library.moiety_model_load(ctypes.byref(model), b"out/latest", 1, None) == 0
+    for name, want in tensors(stem="adapter_model").items():
+        for count in (want.numel(), want.numel() // 3):
+            got = torch.zeros(want.numel())
+            arguments = name.encode(), ctypes.c_void_p(got.data_ptr()), ctypes.c_size_t(count)
+            assert library.moiety_model_tensor(model, *arguments) == want.numel()
+            assert got[:count].equal(want.flatten()[:count])
+            assert want.any()
+            assert not got[count:].any()
+    library.moiety_model_free(model)
 
 
 # ---- Merging ----

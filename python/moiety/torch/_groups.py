@@ -70,6 +70,7 @@ def find_silent_ranks(rank: int, peers: list[int], timed_out: bool) -> tuple[lis
                 time.sleep(0.05)
                 for peer in [peer for peer in silent if store.check([f"moiety/failed/{peer}"])]:
                     failed.add(peer)
+                    end = deadline
                     silent.update(json.loads(store.get(f"moiety/failed/{peer}")))
                 silent -= failed
                 found.append((sorted(silent), store.check(["moiety/timed_out"])))

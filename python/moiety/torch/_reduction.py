@@ -199,9 +199,11 @@ class Reducer:
         local += [parameter.numel() for parameter in self.parameters]
         local += [self._times.get(index, 1 << 62) for index in range(count)]
         local += [self._is_outdated(schedule, number) for number in range(len(assumed))]
-        agreed = _maximum([*local, len(schedule.started)], comm, range(comm.size))
-        used, longest, times, outdated, (started,) = (
-            part.tolist() for part in agreed.split([count, count, count, len(assumed), 1])
+        agreed = _maximum(
+            [*local, len(schedule.started), self._starts_early], comm, range(comm.size)
+        )
+        used, longest, times, outdated, (started, overlaps) = (
+            part.tolist() for part in agreed.split([count, count, count, len(assumed), 2])
         )
 
         indices = [index for index in range(count) if used[index]]
@@ -220,7 +222,8 @@ class Reducer:
             by_nccl = any(communicator_for_device(comm, b.device) is not comm for b in buckets)
             agrees = by_nccl and max(self.ep_sizes) > 1
             following = _Schedule(comm, weakref.ref(self), buckets, agrees, schedule.connected)
-            following.connect_groups()
+            if overlaps:
+                following.connect_groups()
             _schedules[dist.group.WORLD] = following
         self._expected = self._counts
 

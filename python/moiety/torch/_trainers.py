@@ -134,7 +134,7 @@ def _check(trainer: Any, ranks: int) -> None:
         )
 
 
-def parallelize_trainer(trainer: Trainer, mesh: Mesh | None) -> Trainer:
+def parallelize_trainer(trainer: Trainer, mesh: Mesh | None, *, overlap: bool = True) -> Trainer:
     """Parallelizes the model of a Trainer of transformers or TRL, in place of DDP. Collective.
 
     Returns the same trainer. It now clips by the norm over all ranks' experts, and its checkpoints
@@ -143,7 +143,7 @@ def parallelize_trainer(trainer: Trainer, mesh: Mesh | None) -> Trainer:
     comm = communicator_of(checked_mesh(mesh))
     _check(trainer, comm.size)
     members = vars(trainer)
-    parallelize(members["model"], mesh)
+    parallelize(members["model"], mesh, overlap=overlap)
     accelerator = members["accelerator"]
     accelerator.prepare_model = partial(
         _prepare_model, trainer, _unpatched(accelerator, "prepare_model")

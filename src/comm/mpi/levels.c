@@ -2,8 +2,8 @@
  *
  * The nonblocking ones of Open MPI and MPICH may send between all pairs of ranks, so that each
  * member of a machine sends the same bytes over the network. Here a piece takes two of MPI's
- * collectives, one within each machine and one across the machines. So each byte leaves a machine
- * once. Each half of the piece's buffer has room for all members' units, in the order of `places`.
+ * collectives, one within each machine and one across the machines. So no byte reaches a machine
+ * twice. Each half of the piece's buffer has room for all members' units, in the order of `places`.
  */
 #include "comm/mpi/module.h"
 

@@ -91,6 +91,19 @@ static void release(device *dev, void *memory, size_t bytes)
     if (memory) munmap(memory, bytes ? bytes : 1);
 }
 
+enum { PAGE_BYTES = 4096, HUGE_PAGE_BYTES = 2 << 20 };
+
+static void touch_pages(const void *memory, int64_t begin, int64_t end, void *scratch)
+{
+    (void)scratch;
+    for (int64_t at = begin; at < end; at += PAGE_BYTES) ((volatile char *)memory)[at] = 0;
+}
+
+static void populate(device *dev, void *memory, size_t bytes)
+{
+    parallel_for(dev, touch_pages, memory, (int64_t)bytes, (int64_t)2 * HUGE_PAGE_BYTES);
+}
+
 static double available(device *dev)
 {
     (void)dev;
@@ -137,6 +150,7 @@ static void swap(device *dev, float *a, float *b, int64_t count)
 
 static const memory_operations cpu_memory = {.allocate = allocate,
                                              .release = release,
+                                             .populate = populate,
                                              .available = available,
                                              .upload = copy_bytes,
                                              .download = copy_bytes,

@@ -4,10 +4,9 @@
  * strip of the input's rows at a time as A, and multiplies that into fp32 sums. After the last
  * block of depth, the sums get their bias and residual, and are stored in the output's dtype.
  *
- * With few rows for each matrix, as in decoding, a unit that has a GEMV reads bf16 weights in
- * place. */
-#include "compute/cpu/kernels/bf16_gemm.h"
-#include "compute/cpu/kernels/gemm_job.h"
+ * A constant matrix may have been packed once (bf16_packed.h). Otherwise, with few rows for each
+ * matrix, as in decoding, a unit that has a GEMV reads bf16 weights in place. */
+#include "compute/cpu/kernels/bf16_packed.h"
 #include "compute/cpu/kernels/quantized_pack.h"
 #include "compute/cpu/kernels/typed_row.h"
 
@@ -34,12 +33,16 @@ _Static_assert(BLOCK_DEPTH % TILE_DEPTH == 0 && BLOCK_COLS % COLS_MULTIPLE == 0 
 _Static_assert((int)BLOCK_DEPTH <= (int)MAX_COLS && (int)BLOCK_COLS <= (int)MAX_COLS,
                "a row_block holds a block of weights in either direction");
 
-static void pack_weights(const gemm_job *g, workspace *work)
+/* Returns the task's block of B from depth `k` on, which `work->weight_rows` describes. */
+static const bf16_tile *pack_weights(const gemm_job *g, const gemm_task *t, int64_t k,
+                                     workspace *work)
 {
+    if (g->is_packed) return ISA(packed_block)(g, t, k);
     if (g->quantized && ISA(quantized_prepare)(&work->weight_rows, work->dequantized))
         ISA(quantized_pack_bf16)(work->weights, &work->weight_rows, g->forward);
     else
         ISA(bf16_pack_b)(work->weights, &work->weight_rows, g->forward);
+    return work->weights;
 }
 
 static void epilogue(const gemm_job *g, const gemm_task *t, int64_t row, float *sums)
@@ -64,7 +67,8 @@ static void prefetch_rows(prefetch_list *list, const matrix_unit *unit, const ro
 
 /* Adds the terms of one block of depth to the task's sums. `work->weight_rows` is the next block of
  * weights, which is prefetched meanwhile. */
-static void multiply_block(const gemm_job *g, const gemm_task *t, range depth, workspace *work)
+static void multiply_block(const gemm_job *g, const gemm_task *t, range depth,
+                           const bf16_tile *weights, workspace *work)
 {
     const matrix_unit *unit = as_cpu(g->dev)->unit;
     const bool is_last = range_end(depth) == g->depth, is_only = is_last && depth.begin == 0;
@@ -73,7 +77,7 @@ static void multiply_block(const gemm_job *g, const gemm_task *t, range depth, w
     unit_gemm m = {.cols = t->cols,
                    .depth = depth.count,
                    .a = work->strip,
-                   .b = work->weights,
+                   .b = weights,
                    .c_stride = round_up(t->cols, LANES) + LANES,
                    .resume = depth.begin > 0,
                    .prefetch = prefetch.at};
@@ -105,14 +109,15 @@ static void run_tasks(const void *job, int64_t begin, int64_t end, void *scratch
 {
     const gemm_job *g = job;
     workspace *work = scratch;
+    weights_finder *find = g->is_packed ? ISA(find_packed_block) : ISA(gemm_find_weights);
     unit_begin(as_cpu(g->dev)->unit);
     for (int64_t number = begin; number < end && !device_is_cancelled(g->dev); number++) {
         const gemm_task t = ISA(gemm_task_at)(g, number);
-        if (number == begin) ISA(gemm_find_weights)(&work->weight_rows, g, &t, 0);
+        if (number == begin) find(&work->weight_rows, g, &t, 0);
         for (int64_t k = 0; k < g->depth; k += g->block_depth) {
-            pack_weights(g, work);
-            ISA(gemm_find_next_weights)(&work->weight_rows, g, &t, k, number, end);
-            multiply_block(g, &t, (range){k, min_i64(g->block_depth, g->depth - k)}, work);
+            const bf16_tile *weights = pack_weights(g, &t, k, work);
+            ISA(gemm_find_next)(find, &work->weight_rows, g, &t, k, (range){number, end - number});
+            multiply_block(g, &t, (range){k, min_i64(g->block_depth, g->depth - k)}, weights, work);
         }
     }
     unit_end(as_cpu(g->dev)->unit);
@@ -175,7 +180,8 @@ static bool suits_gemv(const gemm_job *g, int64_t rows)
 void ISA(bf16_gemm)(device *dev, gemm_job *g, int64_t rows, int64_t most)
 {
     if (g->w.accumulates) g->add = g->out;
-    if (suits_gemv(g, rows)) {
+    g->is_packed = ISA(has_packed_matrices)(g);
+    if (!g->is_packed && suits_gemv(g, rows)) {
         g->task =
             split_for_threads(dev, (task_shape){GEMV_TASK_ROWS, GEMV_TASK_COLS}, rows, g->out.cols);
         parallel_for_guided(dev, run_gemv_tasks, g, ISA(gemm_task_count)(g));
@@ -183,6 +189,7 @@ void ISA(bf16_gemm)(device *dev, gemm_job *g, int64_t rows, int64_t most)
     }
     const bool widens = !as_cpu(dev)->unit->multiply;
     g->block_depth = gemm_block_depth(g, widens ? BLOCK_DEPTH / 2 : BLOCK_DEPTH, TILE_DEPTH);
+    if (g->is_packed) ISA(fill_packed_matrices)(dev, g);
     const int64_t fitting = bf16_block_cols(dev, g->out.cols, g->block_depth);
     const task_shape largest = {
         g->block_depth < g->depth ? min_i64(most, MAX_KEPT_ROWS) : most,

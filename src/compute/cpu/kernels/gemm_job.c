@@ -68,15 +68,15 @@ void ISA(gemm_find_weights)(row_block *b, const gemm_job *g, const gemm_task *t,
     }
 }
 
-void ISA(gemm_find_next_weights)(row_block *b, const gemm_job *g, const gemm_task *t, int64_t k,
-                                 int64_t number, int64_t end)
+void ISA(gemm_find_next)(weights_finder *find, row_block *b, const gemm_job *g, const gemm_task *t,
+                         int64_t k, range tasks)
 {
     b->count = 0;
     if (k + g->block_depth < g->depth) {
-        ISA(gemm_find_weights)(b, g, t, k + g->block_depth);
-    } else if (number + 1 < end) {
-        const gemm_task next = ISA(gemm_task_at)(g, number + 1);
-        ISA(gemm_find_weights)(b, g, &next, 0);
+        find(b, g, t, k + g->block_depth);
+    } else if (tasks.count > 1) {
+        const gemm_task next = ISA(gemm_task_at)(g, tasks.begin + 1);
+        find(b, g, &next, 0);
     }
 }
 

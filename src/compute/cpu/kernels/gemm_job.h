@@ -10,6 +10,7 @@ typedef struct {
     matrices w;
     bool forward;
     bool quantized; /* Whether any weight that has rows to multiply is quantized. */
+    bool is_packed; /* Whether every such matrix has a packed_matrix, in bf16 precision. */
     int64_t depth, block_depth;
     task_shape task;
     const device *dev;
@@ -32,12 +33,13 @@ int64_t ISA(gemm_task_count)(const gemm_job *g);
 gemm_task ISA(gemm_task_at)(const gemm_job *g, int64_t number);
 
 /* Finds the task's block of weights that starts at depth `k`. */
-void ISA(gemm_find_weights)(row_block *b, const gemm_job *g, const gemm_task *t, int64_t k);
+typedef void weights_finder(row_block *b, const gemm_job *g, const gemm_task *t, int64_t k);
+weights_finder ISA(gemm_find_weights);
 
-/* Finds the block of weights that the thread needs after that one, which is empty if task `number`
- * is the last before `end`. */
-void ISA(gemm_find_next_weights)(row_block *b, const gemm_job *g, const gemm_task *t, int64_t k,
-                                 int64_t number, int64_t end);
+/* Finds the block of weights that the thread needs after that one, which is empty at the end.
+ * `tasks` are those that the thread has left, from `t` on. */
+void ISA(gemm_find_next)(weights_finder *find, row_block *b, const gemm_job *g, const gemm_task *t,
+                         int64_t k, range tasks);
 
 /* Adds the biases, if there are any, to the task's columns of one row, which start at `sums`. */
 void ISA(gemm_add_biases)(const gemm_job *g, const gemm_task *t, int64_t row, float *sums);

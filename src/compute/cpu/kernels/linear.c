@@ -88,7 +88,8 @@ static void run_gemm_tasks(const void *job, int64_t begin, int64_t end, void *sc
         if (number == begin) ISA(gemm_find_weights)(&block, g, &t, 0);
         for (int64_t k = 0; k < g->depth; k += g->block_depth) {
             pack_weights(scratch, g, &block);
-            ISA(gemm_find_next_weights)(&block, g, &t, k, number, end);
+            ISA(gemm_find_next)
+            (ISA(gemm_find_weights), &block, g, &t, k, (range){number, end - number});
             multiply_block(g, &t, scratch, k, &block);
         }
     }
