@@ -200,7 +200,8 @@ def test_drawn_layouts_with_lora_and_quantized_experts(seed):
         "optimizer.ema": draw.choice([0, 0.5]),
         **draw.choice([{}, *LORA_KEYS]),
     }
-    train(settings, "output.dir=alone", program=RELEASE)
+    train(settings, "output.dir=alone", "parallel.pack_weights=never", program=RELEASE)
+    layout["pack_weights"] = "always"
     assert_two_jobs_agree(seed, settings, (ranks, layout), draw_layout(draw, model))
 
 

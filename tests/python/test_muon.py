@@ -272,7 +272,7 @@ def test_plan_counts_one_moment_the_scratch_and_balanced_owners():
 def test_plan_lists_no_zero_stage_that_muon_does_not_run():
     assert {layout["zero"] for layout in plan(MUON, "--ranks=2")["layouts"]} == {1, 2, 3}
     table = moiety("plan", "run.yaml", "--tflops=1").stdout.splitlines()
-    assert [row.split()[0] for row in table[1:3]] == ["false", "true"]
+    assert [row.split()[4] for row in table[1:3]] == ["false", "true"]
 
 
 @pytest.mark.slow

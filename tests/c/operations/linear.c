@@ -19,6 +19,8 @@ static const gemm_case cases[] = {
     {"no size divides tiles", 3, {1, 7, 97}, {67, 67}, 17, .gathered = true, .adds = true},
     {"microkernels of 2, 3 and 4 rows", 3, {2, 3, 100}, {45}, 70, .fp32 = true},
     {"GEMV, deep and wide", 3, {1, 13, 0}, {40, 100}, 530, .gathered = true, .adds = true},
+    {"skinny, two parts", 3, {2, 0, 23}, {64, 128}, 128, .gathered = true, .adds = true},
+    {"skinny, more rows than a task", 3, {1, 100, 9}, {64}, 64},
     {"one of everything", 1, {1}, {1}, 1},
     {"three unequal parts", 1, {35}, {40, 10, 10}, 33, .adds = true},
     {"deeper than a block", 1, {35}, {19}, 1100, .adds = true},

@@ -1,6 +1,7 @@
-/* Dividing a dense or grouped GEMM into tasks, and finding each task's weights and biases. */
+/* Dividing a dense or grouped GEMM into tasks, and the steps of a task that its kernels share. */
 #include "compute/cpu/kernels/gemm_job.h"
 
+#include "compute/cpu/kernels/gemv.h"
 #include "compute/cpu/kernels/row.h"
 
 /* How many tasks share the rows of a span. Most spans need no division, which is slow. */
@@ -91,5 +92,30 @@ void ISA(gemm_add_biases)(const gemm_job *g, const gemm_task *t, int64_t row, fl
         float *out = sums + (cols.begin - t->col);
         row_add_scaled(out, bias->value.data + (cols.begin - first),
                        g->w.bias_scale ? g->w.bias_scale[row] : 1, out, cols.count);
+    }
+}
+
+void ISA(gemm_epilogue)(const gemm_job *g, const gemm_task *t, range rows)
+{
+    for (int64_t row = rows.begin; row < range_end(rows); row++) {
+        float *out = tensor_row(g->out, row) + t->col;
+        if (g->w.biases) ISA(gemm_add_biases)(g, t, row, out);
+        if (g->add.data) row_add(out, out, tensor_row(g->add, row) + t->col, t->cols);
+    }
+}
+
+void ISA(gemv_rows)(const gemm_job *g, const gemm_task *t, range rows)
+{
+    const float *in[GEMV_MAX_ROWS];
+    const tensor out = tensor_rows(g->out, rows.begin, rows.count);
+    point_at_rows(in, g->in, rows.begin, rows.count);
+    const weight *part = t->parts;
+    for (int64_t first = 0; first < t->col + t->cols; first += part++->value.rows) {
+        const range cols =
+            range_overlap((range){first, part->value.rows}, (range){t->col, t->cols});
+        if (cols.count == 0) continue;
+        const tensor weights = tensor_rows(part->value, cols.begin - first, cols.count);
+        (dtype_is_quantized(weights.type) ? ISA(quantized_gemv) : ISA(gemv))(
+            tensor_cols(out, cols.begin, cols.count), in, weights, g->w.accumulates);
     }
 }

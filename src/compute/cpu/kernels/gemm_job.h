@@ -44,6 +44,12 @@ void ISA(gemm_find_next)(weights_finder *find, row_block *b, const gemm_job *g, 
 /* Adds the biases, if there are any, to the task's columns of one row, which start at `sums`. */
 void ISA(gemm_add_biases)(const gemm_job *g, const gemm_task *t, int64_t row, float *sums);
 
+/* Adds the biases and `add` to the task's columns of some rows of an fp32 output. */
+void ISA(gemm_epilogue)(const gemm_job *g, const gemm_task *t, range rows);
+
+/* Computes a forward task's outputs for up to GEMV_MAX_ROWS of its rows, in fp32. */
+void ISA(gemv_rows)(const gemm_job *g, const gemm_task *t, range rows);
+
 /* Runs the job in bf16 precision. It has `rows` rows, of which one matrix has at most `most`. */
 void ISA(bf16_gemm)(device *dev, gemm_job *g, int64_t rows, int64_t most);
 
@@ -52,3 +58,9 @@ bool ISA(is_thin_gemm)(const gemm_job *g, bool suits_gemv);
 
 /* Its arguments are those of bf16_gemm. */
 void ISA(thin_gemm)(device *dev, gemm_job *g, int64_t rows, int64_t most);
+
+/* Whether skinny_gemm takes an fp32 job whose `rows` rows go to `active` matrices. */
+bool ISA(is_skinny_gemm)(const gemm_job *g, int64_t rows, int64_t active);
+
+/* One matrix has at most `most` rows. */
+void ISA(skinny_gemm)(device *dev, gemm_job *g, int64_t most);

@@ -2,13 +2,12 @@
  * pass.
  *
  * A task packs a block of one weight matrix, and runs the microkernel over that matrix's input
- * rows, which are read in place. With few rows for each matrix, as in decoding, the forward pass
- * uses the GEMV instead. */
+ * rows, which are read in place. With few rows for each matrix, skinny_linear.c takes the job if it
+ * can. With fewer still, as in decoding, the forward pass uses the GEMV. */
 #include "compute/cpu/kernels/gemm_job.h"
 #include "compute/cpu/kernels/gemv.h"
 #include "compute/cpu/kernels/kernels.h"
 #include "compute/cpu/kernels/quantized_pack.h"
-#include "compute/cpu/kernels/row.h"
 
 /* With more rows than this for each matrix, on average, packing the weights pays. It pays sooner
  * for quantized weights, which each pass of the GEMV decodes again. */
@@ -33,15 +32,6 @@ static void prefetch_weights(prefetch_list *prefetch, const row_block *next, int
     const int64_t over = min_i64(rows, PREFETCHING_ROWS);
     const int64_t until = next->count * (over - left + height) / over;
     row_block_prefetch(prefetch, next, max_i64(next->count * (over - left) / over, 0), until);
-}
-
-static void epilogue(const gemm_job *g, const gemm_task *t, int64_t first, int64_t count)
-{
-    for (int64_t row = first; row < first + count; row++) {
-        float *out = tensor_row(g->out, row) + t->col;
-        if (g->w.biases) ISA(gemm_add_biases)(g, t, row, out);
-        if (g->add.data) row_add(out, out, tensor_row(g->add, row) + t->col, t->cols);
-    }
 }
 
 /* Adds the terms of one block of depth, from `k` on, to the task's outputs. */
@@ -75,7 +65,7 @@ static void multiply_block(const gemm_job *g, const gemm_task *t, const float *p
         prefetch_weights(&prefetch, following, t->rows, end - row, s.rows);
         s.prefetch_count = prefetch.count;
         ISA(microkernel)(&s);
-        if (is_last_block) epilogue(g, t, row, s.rows);
+        if (is_last_block) ISA(gemm_epilogue)(g, t, (range){row, s.rows});
     }
 }
 
@@ -95,23 +85,6 @@ static void run_gemm_tasks(const void *job, int64_t begin, int64_t end, void *sc
     }
 }
 
-/* Computes a task's outputs for up to GEMV_MAX_ROWS of its rows. */
-static void gemv_rows(const gemm_job *g, const gemm_task *t, range rows)
-{
-    const float *in[GEMV_MAX_ROWS];
-    const tensor out = tensor_rows(g->out, rows.begin, rows.count);
-    point_at_rows(in, g->in, rows.begin, rows.count);
-    const weight *part = t->parts;
-    for (int64_t first = 0; first < t->col + t->cols; first += part++->value.rows) {
-        const range cols =
-            range_overlap((range){first, part->value.rows}, (range){t->col, t->cols});
-        if (cols.count == 0) continue;
-        const tensor weights = tensor_rows(part->value, cols.begin - first, cols.count);
-        (dtype_is_quantized(weights.type) ? ISA(quantized_gemv) : ISA(gemv))(
-            tensor_cols(out, cols.begin, cols.count), in, weights, g->w.accumulates);
-    }
-}
-
 /* Every pass over a task's weights but the first finds them in the L2 cache. */
 static void run_gemv_tasks(const void *job, int64_t begin, int64_t end, void *scratch)
 {
@@ -121,8 +94,8 @@ static void run_gemv_tasks(const void *job, int64_t begin, int64_t end, void *sc
         const gemm_task t = ISA(gemm_task_at)(g, number);
         const int64_t step = even_piece(t.rows, GEMV_MAX_ROWS, 1);
         for (int64_t done = 0; done < t.rows; done += step)
-            gemv_rows(g, &t, (range){t.row + done, min_i64(step, t.rows - done)});
-        epilogue(g, &t, t.row, t.rows);
+            ISA(gemv_rows)(g, &t, (range){t.row + done, min_i64(step, t.rows - done)});
+        ISA(gemm_epilogue)(g, &t, (range){t.row, t.rows});
     }
 }
 
@@ -156,6 +129,10 @@ static void run_gemm(device *dev, gemm_job *g)
     const bool use_gemv = g->forward && rows <= active * mean_rows && suits_gemv(g);
     if (ISA(is_thin_gemm)(g, use_gemv && most <= GEMV_MAX_ROWS)) {
         ISA(thin_gemm)(dev, g, rows, most);
+        return;
+    }
+    if (!(use_gemv && most <= GEMV_MAX_ROWS) && ISA(is_skinny_gemm)(g, rows, active)) {
+        ISA(skinny_gemm)(dev, g, most);
         return;
     }
     g->block_depth = gemm_block_depth(g, MAX_DEPTH, LANES);

@@ -52,13 +52,10 @@ VEC_INLINE void transpose_tile(dtype type, float *to, int64_t panel, const float
     weight_tile tile;
     for (int64_t i = 0; i < LANES; i++)
         weight_tile_load_row(type, &tile, i, row_element(rows[i], type, at));
-    for (int64_t quarter = 0; quarter < TILE_QUARTERS; quarter++) {
-        vec words[QUARTER_WORDS];
-        weight_tile_transpose(words, &tile, quarter);
-        UNROLLED
-        for (int64_t k = 0; k < QUARTER_WORDS * elements_per_word(type); k++, to += panel)
-            vec_store(to, weight_column(type, words, k));
-    }
+    for (int64_t quarter = 0; quarter < TILE_QUARTERS; quarter++)
+        weight_tile_store_quarter(type,
+                                  to + quarter * QUARTER_WORDS * elements_per_word(type) * panel,
+                                  panel, &tile, quarter);
 }
 
 /* Transposes the whole tiles of LANES rows of one dtype, while it prefetches the `later` rows that

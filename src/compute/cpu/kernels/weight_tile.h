@@ -66,3 +66,14 @@ VEC_INLINE vec weight_column(dtype type, const vec *words, int64_t k)
     if (type != DTYPE_BF16) return word;
     return k % 2 ? vec_widen_odd_bf16(word) : vec_widen_even_bf16(word);
 }
+
+/* Stores the columns of a quarter of a tile in fp32, `stride` floats apart. */
+VEC_INLINE void weight_tile_store_quarter(dtype type, float *to, int64_t stride,
+                                          const weight_tile *tile, int64_t quarter)
+{
+    vec words[QUARTER_WORDS];
+    weight_tile_transpose(words, tile, quarter);
+    UNROLLED
+    for (int64_t k = 0; k < QUARTER_WORDS * elements_per_word(type); k++)
+        vec_store(to + k * stride, weight_column(type, words, k));
+}
