@@ -21,7 +21,8 @@ SEQ_LEN, MICRO_BATCHES, RANK, STEPS = 512, 2, 16, 3
 GPT_OSS_BAR_MB = 16 * 1024
 OURS = {
     "moiety": [],
-    "moiety, bf16": ["train.precision=bf16"],
+    "moiety, bf16": ["train.precision=bf16", "parallel.pack_weights=never"],
+    "moiety, bf16, packed once": ["train.precision=bf16", "parallel.pack_weights=always"],
     "moiety, nf4 and recomputation": ["model.quantize=nf4", "parallel.recompute=true"],
 }
 PEERS = [["float32"], ["bfloat16"], ["bfloat16", "checkpointing"]]

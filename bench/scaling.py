@@ -1,4 +1,4 @@
-"""Measures how a step's cost depends on train.exact, load imbalance, expert count and length."""
+"""Measures how a step's cost depends on train.exact, load imbalance, the experts, and length."""
 
 import argparse
 import tempfile
@@ -68,6 +68,19 @@ def experts(args: argparse.Namespace, workloads: dict[str, Workload]) -> None:
     compare(args, "fine", {f"{n} experts": contender(args, w) for n, w in sized.items()})
 
 
+def rows(args: argparse.Namespace, workloads: dict[str, Workload]) -> None:
+    """Varies the rows that an expert gets, in LoRA steps over frozen experts in bf16."""
+    sized = workloads["fine"].with_sizes(num_local_experts=128, intermediate_size=1024)
+    lora = ["lora={rank: 4, targets: [attention]}", "model.config.dtype=bfloat16", "train.steps=8"]
+    contenders = {
+        f"{count} rows for each expert": contender(
+            args, replace(sized, seq_len=16, micro_batch=count, global_batch=count), *lora
+        )
+        for count in (128, 32, 16, 8)
+    }
+    compare(args, "fine", contenders)
+
+
 def length(args: argparse.Namespace, workloads: dict[str, Workload]) -> None:
     """Varies the sequence length. Only memory is of interest, so each length runs once."""
     for tokens in (2048, 10240, 20480):
@@ -78,7 +91,7 @@ def length(args: argparse.Namespace, workloads: dict[str, Workload]) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (exactness, skew, experts, length)}
+    parts = {part.__name__: part for part in (exactness, skew, experts, rows, length)}
     args = parser_for(__doc__, parts, threads=2).parse_args()
     print("| workload | with | tokens/s | relative time | peak MiB |\n|---|---|---|---|---|")
     for name in args.names or parts:

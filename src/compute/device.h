@@ -79,6 +79,10 @@ const char *cpu_matrix_unit(const device *dev);
  */
 const char *cpu_matrix_unit_at(size_t index);
 
+/* Says how many times as fast as fp32 a step is on the fastest unit, such as "2 to 3". Returns NULL
+ * if this processor is not known to gain. */
+const char *cpu_bf16_speedup(void);
+
 /* Makes the CPU device run on OpenMP's threads instead of its own. Use it when its operations
  * alternate with other OpenMP code, such as PyTorch's, whose threads would keep spinning on the
  * cores. */

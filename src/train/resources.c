@@ -130,17 +130,23 @@ static moiety_status note_layout(moiety_trainer *t, moiety_error *err)
     return status;
 }
 
-/* Tells a new run that has not chosen its precision that bf16 would be faster. */
+/* Tells a new run that has not chosen its precision what bf16 would gain. */
 static moiety_status note_unused_matrix_unit(moiety_trainer *t, moiety_error *err)
 {
     const char *unit = cpu_matrix_unit_at(0);
     if (mode_of(t->run).gpu || run_has_key(t->run, "train.precision") ||
         trainer_has_checkpoint(t) || strcmp(unit, NO_MATRIX_UNIT) == 0)
         return MOIETY_OK;
-    return text_list_add(
-        &t->notes, err, "this processor has %s, with which train.precision=bf16 %s", unit,
-        strcmp(unit, "amx") == 0 ? "trains all but tiny models 2 to 3 times as fast"
-                                 : "may train faster, in less memory");
+    const char *speedup = cpu_bf16_speedup();
+    if (!speedup)
+        return text_list_add(
+            &t->notes, err,
+            "this processor has %s, with which train.precision=bf16 saves memory but no time",
+            unit);
+    return text_list_add(&t->notes, err,
+                         "this processor has %s, with which train.precision=bf16 trains all but "
+                         "tiny models %s times as fast",
+                         unit, speedup);
 }
 
 static moiety_status note_capacity(moiety_trainer *t, moiety_error *err)

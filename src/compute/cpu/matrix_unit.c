@@ -57,6 +57,16 @@ const char *cpu_matrix_unit_at(size_t index)
     return usable_unit(index) ? usable_unit(index)->name : NULL;
 }
 
+/* On Intel's processors, AVX512-BF16 multiplies no faster than fp32. */
+const char *cpu_bf16_speedup(void)
+{
+#ifdef HAS_MATRIX_UNITS
+    if (usable_unit(0) == &amx_unit) return "2 to 3";
+    if (usable_unit(0) == &avx512_bf16_unit && __builtin_cpu_is("amd")) return "1.4 to 2";
+#endif
+    return NULL;
+}
+
 const char *cpu_matrix_unit(const device *dev)
 {
     return as_cpu(dev)->unit ? as_cpu(dev)->unit->name : NULL;

@@ -24,6 +24,21 @@ static inline void prefetch_add(prefetch_list *list, const void *start, int64_t 
     list->count = count;
 }
 
+/* For a loop that streams through memory and computes so much that its own loads start too late.
+ * The hardware prefetcher stops at the end of each page. */
+static inline __attribute__((always_inline)) void prefetch_stream(const void *at)
+{
+    enum { BYTES_AHEAD = 4096 };
+    __builtin_prefetch((const void *)((uintptr_t)at + BYTES_AHEAD));
+}
+
+/* Prefetches into the L2 cache at once. */
+static inline __attribute__((always_inline)) void prefetch_bytes(const void *start, size_t bytes)
+{
+    for (size_t done = 0; done < bytes; done += LINE_BYTES)
+        __builtin_prefetch((const char *)start + done, 0, 2);
+}
+
 /* Prefetches one entry of a list into the L2 cache. */
 static inline __attribute__((always_inline)) void prefetch_entry(const char *at)
 {

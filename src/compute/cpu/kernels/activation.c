@@ -5,6 +5,7 @@
  * saved. */
 #include "compute/cpu/kernels/kernels.h"
 #include "compute/cpu/kernels/typed_row.h"
+#include "compute/cpu/prefetch.h"
 
 typedef struct {
     vec value, slope;
@@ -147,6 +148,14 @@ VEC_INLINE void store_pairs(typed_row row, int64_t i, vec first, vec second, int
         typed_store(row, 2 * i + LANES, vec_load(pairs + LANES), 2 * left - LANES);
 }
 
+/* Prefetches the share of later rows that falls to the outputs from number `i` on. */
+VEC_INLINE void prefetch_pre(activation_fn f, typed_row pre, int64_t i)
+{
+    const bool is_glu = activation_is_glu(f.kind);
+    prefetch_stream(typed_address(pre, is_glu ? 2 * i : i));
+    if (is_glu) prefetch_stream(typed_address(pre, 2 * i + LANES));
+}
+
 static void forward_rows(const void *job, int64_t begin, int64_t end, void *scratch)
 {
     (void)scratch;
@@ -156,6 +165,8 @@ static void forward_rows(const void *job, int64_t begin, int64_t end, void *scra
         const typed_row pre = typed_row_at(j.pre, row, 0), hidden = typed_row_at(j.hidden, row, 0);
         const vec gate = vec_splat(j.gate ? j.gate[row] : 1);
         for (int64_t i = 0; i < width; i += LANES) {
+            prefetch_pre(j.f, pre, i);
+            prefetch_stream(typed_address(hidden, i));
             const factors x = factors_at(j.f, pre, i, width);
             typed_store(hidden, i, vec_mul(vec_mul(x.a.value, x.b.value), gate), width - i);
         }
@@ -180,6 +191,9 @@ static void backward_rows(const void *job, int64_t begin, int64_t end, void *scr
         vec dgate = vec_zero();
         for (int64_t i = 0; i < width; i += LANES) {
             const int64_t left = width - i;
+            prefetch_pre(j.f, pre, i);
+            prefetch_pre(j.f, dpre, i);
+            prefetch_stream(typed_address(hidden, i));
             const factors x = factors_at(j.f, pre, i, width);
             const vec ungated = vec_mul(x.a.value, x.b.value);
             const vec dhidden = typed_load(hidden, i, left), d = vec_mul(dhidden, gate);

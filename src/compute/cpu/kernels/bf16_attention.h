@@ -36,11 +36,8 @@ static inline const row_block *block_rows(attention_workspace *work, tensor bloc
 static inline void multiply_tiles(attention_workspace *work, tensor c, const bf16_tile *a,
                                   const bf16_tile *b, int64_t depth, bool resume, tensor prefetch)
 {
-    for (int64_t row = 0; row < prefetch.rows; row++) {
-        const char *at = tensor_element(prefetch, row, 0);
-        for (size_t done = 0; done < dtype_bytes(prefetch.type, prefetch.cols); done += 64)
-            __builtin_prefetch(at + done, 0, 2);
-    }
+    for (int64_t row = 0; row < prefetch.rows; row++)
+        prefetch_bytes(tensor_element(prefetch, row, 0), dtype_bytes(prefetch.type, prefetch.cols));
     bf16_multiply(work->unit, &(unit_gemm){c.rows, c.cols, depth, a, b, c.data, c.stride, resume},
                   &work->widened);
 }

@@ -109,7 +109,8 @@ static void interleave_tiles(bf16_tile *to, int64_t stride, const row_block *b, 
     enum { ROWS_AHEAD = 8 };
     for (int64_t p = 0, k = first; p < TILE_SIDE; p++, k += 2) {
         for (int64_t i = k + ROWS_AHEAD; i < min_i64(k + ROWS_AHEAD + 2, b->count); i++)
-            prefetch_entry(row_element(b->rows[i], b->types[i], cols.begin));
+            prefetch_bytes(row_element(b->rows[i], b->types[i], cols.begin),
+                           dtype_bytes(b->types[i], cols.count));
         const bool are_alike = k + 1 < b->count && b->types[k] == b->types[k + 1];
         switch (are_alike ? b->types[k] : DTYPE_OTHER) {
         case DTYPE_F32: interleave_rows(DTYPE_F32, to, stride, p, b->rows + k, cols); break;

@@ -71,15 +71,18 @@ typedef struct {
     int64_t k;
 } combine_job;
 
-/* Sums some columns of a token's rows. The rows are read one after another, which
- * the hardware prefetcher follows. */
+/* Sums some columns of a token's rows. Those are scattered, so it prefetches a later row. */
 static void combine_piece(const combine_job *j, int64_t token, int64_t col, int64_t cols,
                           float *sum)
 {
+    enum { ROWS_AHEAD = 3 };
     for (int64_t slot = 0; slot < j->k; slot++) {
         const int32_t row = j->choice_row[token * j->k + slot];
         const typed_row from = typed_row_at(j->rows, max_i64(row, 0), col);
+        const int64_t ahead = min_i64(token * j->k + slot + ROWS_AHEAD, j->y.rows * j->k - 1);
+        const typed_row later = typed_row_at(j->rows, max_i64(j->choice_row[ahead], 0), col);
         for (int64_t i = 0; i < cols; i += LANES) {
+            __builtin_prefetch(typed_address(later, i));
             const vec x = row == NO_ROW ? vec_zero() : typed_load(from, i, cols - i);
             vec_store(sum + i, slot ? vec_add(vec_load(sum + i), x) : x);
         }

@@ -39,6 +39,11 @@ VEC_INLINE void typed_store(typed_row r, int64_t at, vec x, int64_t left)
     }
 }
 
+VEC_INLINE const void *typed_address(typed_row r, int64_t at)
+{
+    return (const char *)r.data + at * (r.bf16 ? 2 : 4);
+}
+
 static inline typed_row fp32_row(float *data)
 {
     return (typed_row){data};
