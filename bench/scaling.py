@@ -1,4 +1,4 @@
-"""Measures how a step's cost depends on train.exact, load imbalance, the experts, and length."""
+"""Measures how a step's cost depends on its settings, its routing and its sizes."""
 
 import argparse
 import tempfile
@@ -34,6 +34,15 @@ def exactness(args: argparse.Namespace, workloads: dict[str, Workload]) -> None:
     for name, workload in workloads.items():
         inexact = contender(args, workload, "train.exact=false")
         compare(args, name, {"`exact: false`": inexact, "exact": contender(args, workload)})
+
+
+def widening(args: argparse.Namespace, workloads: dict[str, Workload]) -> None:
+    """Times bf16 as on a processor that has no matrix unit."""
+    command = ["env", "MOIETY_MATRIX_UNIT=none", str(args.build / "moiety")]
+    overrides = [f"parallel.threads={args.threads}", "train.precision=bf16"]
+    for name, workload in workloads.items():
+        bf16 = partial(time_moiety, workload, command, overrides)
+        compare(args, name, {"fp32": contender(args, workload), "bf16 without a unit": bf16})
 
 
 def zero_routers(model: Path, to: Path) -> Path:
@@ -91,7 +100,7 @@ def length(args: argparse.Namespace, workloads: dict[str, Workload]) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (exactness, skew, experts, rows, length)}
+    parts = {part.__name__: part for part in (exactness, widening, skew, experts, rows, length)}
     args = parser_for(__doc__, parts, threads=2).parse_args()
     print("| workload | with | tokens/s | relative time | peak MiB |\n|---|---|---|---|---|")
     for name in args.names or parts:
