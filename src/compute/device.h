@@ -9,9 +9,6 @@ typedef struct {
     /* Returns zeroed memory that is aligned to 64 bytes, or NULL. */
     void *(*allocate)(device *dev, size_t bytes);
     void (*release)(device *dev, void *memory, size_t bytes);
-    /* Optional: touches new memory on all threads. Linux places a page on the NUMA node of the
-     * thread that touches it first, so memory that one thread fills would all be on one node. */
-    void (*populate)(device *dev, void *memory, size_t bytes);
     double (*available)(device *dev); /* The free memory, in bytes. */
     /* Copies from the host, whose memory may be reused as soon as this returns. */
     void (*upload)(device *dev, void *to, const void *host, size_t bytes);
@@ -26,6 +23,9 @@ typedef struct {
      * values are widened exactly. A GPU can also round to a bf16 `to`. */
     void (*copy)(device *dev, tensor to, tensor from);
     void (*swap)(device *dev, float *a, float *b, int64_t count);
+    /* Optional: touches new memory on all threads. Linux places a page on the NUMA node of the
+     * thread that touches it first, so memory that one thread fills would all be on one node. */
+    void (*populate)(device *dev, void *memory, size_t bytes);
 } memory_operations;
 
 typedef struct profile profile;
@@ -75,13 +75,9 @@ void cpu_use_fp32(device *dev);
 /* The name of the CPU device's matrix unit, or NULL in fp32 precision. */
 const char *cpu_matrix_unit(const device *dev);
 
-/* Names this machine's matrix units, fastest first, down to NO_MATRIX_UNIT. Then it returns NULL.
- */
+/* Names this machine's matrix units, which include NO_MATRIX_UNIT, fastest first. Then it returns
+ * NULL. */
 const char *cpu_matrix_unit_at(size_t index);
-
-/* Says how many times as fast as fp32 a step is on the fastest unit, such as "2 to 3". Returns NULL
- * if this processor is not known to gain. */
-const char *cpu_bf16_speedup(void);
 
 /* Makes the CPU device run on OpenMP's threads instead of its own. Use it when its operations
  * alternate with other OpenMP code, such as PyTorch's, whose threads would keep spinning on the

@@ -50,6 +50,7 @@ static void apply_change(moiety_run *run, model_change change)
         run->model.freeze = (text_list){0};
         mark_overridden(run, "lora.rank");
     }
+    if (run->parallel.pack_weights == PACK_ALWAYS) run->parallel.pack_weights = PACK_NEVER;
     if (change.lowers_expert_rank) run->lora.expert_rank = 1;
     if (change.quantize > run->model.quantize) {
         run->model.quantize = change.quantize;
@@ -129,6 +130,8 @@ static void append_overrides(const candidate *c, step_choice choice, moiety_erro
         error_append(advice, " parallel.ep=%d parallel.pp=%d", l->mesh.ep, l->mesh.pp);
     if (names_layout || choice.zero != l->zero)
         error_append(advice, " parallel.zero=%d", choice.zero);
+    if (new->parallel.pack_weights != old->parallel.pack_weights)
+        error_append(advice, " parallel.pack_weights=never");
     if (choice.recompute != l->recompute) error_append(advice, " parallel.recompute=true");
     if (choice.micro_batch != old->train.micro_batch)
         error_append(advice, " train.micro_batch=%lld", (long long)choice.micro_batch);

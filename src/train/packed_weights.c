@@ -5,17 +5,18 @@
 
 #include <stdlib.h>
 
-static bool is_gemm_operand(const param_table *t, int64_t index)
+static bool is_gemm_operand(const shard_plan *p, int64_t index)
 {
-    const projection_kind kind = t->entries[index].decl->projection;
-    return index == head_entry(t) || (kind != PROJECTION_NONE && kind != PROJECTION_ROUTER);
+    if (index == head_entry(p->params)) return mesh_is_last_stage(&p->mesh);
+    const projection_kind kind = p->params->entries[index].decl->projection;
+    return kind != PROJECTION_NONE && kind != PROJECTION_ROUTER;
 }
 
 /* Returns the bytes of one copy of the matrix whose first part is entry `first`, or 0 for none. */
 static size_t copy_bytes(const shard_plan *p, int zero_stage, int64_t first)
 {
     const param_info *entries = p->params->entries;
-    if (entries[first].part || !is_gemm_operand(p->params, first)) return 0;
+    if (entries[first].part || !is_gemm_operand(p, first)) return 0;
     int64_t rows = 0;
     for (int64_t i = first; i < first + entries[first].decl->parts; i++) {
         const bucket *b = bucket_of(p, i);

@@ -9,7 +9,6 @@
 #include "train/params.h"
 #include "train/resume.h"
 
-#include <math.h>
 #include <stdlib.h>
 
 static moiety_status note_mixed_gpus(moiety_trainer *t, const gpu_device *gpu, moiety_error *err)
@@ -73,12 +72,16 @@ static moiety_status open_matrix_unit(moiety_trainer *t, moiety_error *err)
 static moiety_status note_sockets(moiety_trainer *t, moiety_error *err)
 {
     const int sockets = machine_sockets("/sys/devices/system");
-    if (sockets == 1 || t->threads * sockets <= machine_allowed_cores()) return MOIETY_OK;
-    return text_list_add(&t->notes, err,
-                         "the threads span %d sockets, so much of the memory that they read is "
-                         "remote; it is usually faster to run a rank on each socket, as with "
-                         "`mpiexec --map-by socket --bind-to socket -n %d`",
-                         sockets, sockets);
+    enum { THREADS_PER_CORE = 2 };
+    const bool fit_one_socket =
+        t->threads * t->host.ranks * THREADS_PER_CORE * sockets <= machine_allowed_cores();
+    if (sockets == 1 || t->threads == 1 || fit_one_socket) return MOIETY_OK;
+    return text_list_add(
+        &t->notes, err,
+        "a rank's threads span %d sockets, so much of the memory that they read is "
+        "remote; it is usually faster to run a rank on each socket, as with "
+        "`mpiexec --map-by socket --bind-to socket`",
+        sockets);
 }
 
 moiety_status resources_open_device(moiety_trainer *t, moiety_error *err)
@@ -137,16 +140,10 @@ static moiety_status note_unused_matrix_unit(moiety_trainer *t, moiety_error *er
     if (mode_of(t->run).gpu || run_has_key(t->run, "train.precision") ||
         trainer_has_checkpoint(t) || strcmp(unit, NO_MATRIX_UNIT) == 0)
         return MOIETY_OK;
-    const char *speedup = cpu_bf16_speedup();
-    if (!speedup)
-        return text_list_add(
-            &t->notes, err,
-            "this processor has %s, with which train.precision=bf16 saves memory but no time",
-            unit);
     return text_list_add(&t->notes, err,
                          "this processor has %s, with which train.precision=bf16 trains all but "
-                         "tiny models %s times as fast",
-                         unit, speedup);
+                         "tiny models about %s times as fast",
+                         unit, strcmp(unit, "amx") == 0 ? "2 to 3" : "1.5");
 }
 
 static moiety_status note_capacity(moiety_trainer *t, moiety_error *err)
@@ -264,52 +261,67 @@ static moiety_status plan_this_rank(moiety_trainer *t, memory_budget *b, moiety_
     return check_fit(t, *b, err);
 }
 
-/* Memory for the worst routing is always reserved. On a CPU, untouched pages cost nothing, so a
- * lack of that memory is only a warning. */
-moiety_status resources_plan(moiety_trainer *t, moiety_error *err)
+static double spare_bytes(memory_budget b)
 {
-    memory_budget b;
-    moiety_status status = moiety_comm_agree(t->world, plan_this_rank(t, &b, err), err);
-    if (!status) status = mesh_make_groups(&t->layout.mesh, err);
-    if (!status) status = nccl_connect_stages(&t->layout.mesh, err);
-    t->spare_memory = b.available - b.state - b.activations - b.imbalance;
-    if (status || !t->world) return status;
-    if (t->gpu_transport.dev) return note_layout(t, err);
+    return b.available - b.state - b.activations - b.imbalance;
+}
 
-    b.ranks = t->host.ranks;
-    b.available = machine_shared_memory();
-    status = host_total(t->world, &b.state, err);
-    if (!status) status = host_total(t->world, &b.activations, err);
-    if (!status) status = host_total(t->world, &b.imbalance, err);
-    if (!status) status = check_fit(t, b, err);
+/* Collective. By default the copies take at most a quarter of the spare memory, which leaves room
+ * for an async save's snapshot and for other programs. */
+static moiety_status choose_packing(moiety_trainer *t, memory_budget own, memory_budget machine,
+                                    moiety_error *err)
+{
+    const compute_mode mode = mode_of(t->run);
+    t->packs_weights = mode.bf16 && t->run->parallel.pack_weights == PACK_ALWAYS;
+    if (!mode.bf16 || t->run->parallel.pack_weights != PACK_AUTO ||
+        strcmp(cpu_matrix_unit(t->dev), NO_MATRIX_UNIT) == 0)
+        return MOIETY_OK;
+    const double bytes = (double)packed_weights_bytes(&t->plan, t->layout.zero, mode);
+    double on_machine = bytes;
+    const moiety_status status = t->world ? host_total(t->world, &on_machine, err) : MOIETY_OK;
+    if (status) return status;
+    struct {
+        int64_t short_of_memory, with_copies;
+    } ranks = {4 * bytes > spare_bytes(own) || 4 * on_machine > spare_bytes(machine), bytes > 0};
+    comm_sum(t->world, &ranks, sizeof ranks, "the memory check for packed weights");
+    t->packs_weights = !ranks.short_of_memory && ranks.with_copies;
+    if (!t->packs_weights) return MOIETY_OK;
+    return text_list_add(
+        &t->notes, err,
+        "packed copies of the frozen weights take up to %s of this machine's spare "
+        "memory, for speed; parallel.pack_weights=never avoids that",
+        text_bytes(on_machine).text);
+}
+
+/* Collective: adds up the budgets of this machine's ranks. Memory for the worst routing is always
+ * reserved. On a CPU, untouched pages cost nothing, so a lack of that memory is only a warning. */
+static moiety_status check_machine(moiety_trainer *t, memory_budget *b, moiety_error *err)
+{
+    b->ranks = t->host.ranks;
+    b->available = machine_shared_memory();
+    moiety_status status = host_total(t->world, &b->state, err);
+    if (!status) status = host_total(t->world, &b->activations, err);
+    if (!status) status = host_total(t->world, &b->imbalance, err);
+    if (!status) status = check_fit(t, *b, err);
     if (!status) status = note_layout(t, err);
-    const double shortfall = b.state + b.activations + b.imbalance - b.available;
-    t->spare_memory = fmin(t->spare_memory, -shortfall / b.ranks);
-    if (status || shortfall <= 0) return status;
+    if (status || spare_bytes(*b) >= 0) return status;
     return text_list_add(
         &t->notes, err,
         "very uneven routing could take up to %s more memory than there is; see `moiety plan`",
-        text_bytes(shortfall).text);
+        text_bytes(-spare_bytes(*b)).text);
 }
 
-/* By default the copies take at most a quarter of the spare memory, which leaves room for an async
- * save's snapshot and for other programs. */
-static moiety_status make_room_for_packing(moiety_trainer *t, moiety_error *err)
+moiety_status resources_plan(moiety_trainer *t, moiety_error *err)
 {
-    const double bytes = (double)packed_weights_bytes(&t->plan, t->layout.zero, mode_of(t->run));
-    const int asked = t->run->parallel.pack_weights;
-    if (bytes == 0 || asked == PACK_NEVER) return MOIETY_OK;
-    if (asked == PACK_AUTO) {
-        if (4 * bytes > t->spare_memory || strcmp(cpu_matrix_unit(t->dev), NO_MATRIX_UNIT) == 0)
-            return MOIETY_OK;
-        const moiety_status status =
-            text_list_add(&t->notes, err,
-                          "packed copies of the frozen weights take %s of spare memory, for speed; "
-                          "parallel.pack_weights=never avoids that",
-                          text_bytes(bytes).text);
-        if (status) return status;
-    }
-    return packed_weights_init(&t->packed, t->dev, &t->model, &t->plan, t->layout.zero, err);
+    memory_budget own;
+    moiety_status status = moiety_comm_agree(t->world, plan_this_rank(t, &own, err), err);
+    if (!status) status = mesh_make_groups(&t->layout.mesh, err);
+    if (!status) status = nccl_connect_stages(&t->layout.mesh, err);
+    if (status) return status;
+    if (t->gpu_transport.dev) return t->world ? note_layout(t, err) : MOIETY_OK;
+    memory_budget machine = own;
+    if (t->world) status = moiety_comm_agree(t->world, check_machine(t, &machine, err), err);
+    return status ? status : choose_packing(t, own, machine, err);
 }
 
 moiety_status resources_allocate(moiety_trainer *t, moiety_error *err)
@@ -318,7 +330,8 @@ moiety_status resources_allocate(moiety_trainer *t, moiety_error *err)
     moiety_status status =
         zero_init(&t->zero, t->dev, &t->model, &t->plan, t->layout.zero, mode_of(t->run), err);
     if (!status) device_buffer_populate(&t->zero.weights.memory);
-    if (!status) status = make_room_for_packing(t, err);
+    if (!status && t->packs_weights)
+        status = packed_weights_init(&t->packed, t->dev, &t->model, &t->plan, t->layout.zero, err);
     if (!status) status = optimizer_init(&t->optimizer, &settings, &t->zero, err);
     if (!status) status = runner_allocate(&t->runner, t->dev, err);
     t->runner.stage.zero = &t->zero.hooks;

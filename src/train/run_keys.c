@@ -96,7 +96,7 @@ static const run_key keys[] = {
     {KEY(parallel.zero, KEY_INTEGER), 0, 3},
     {KEY(parallel.threads, KEY_OR_AUTO), 1, MAX_THREADS, PER_RANK},
     {KEY(parallel.recompute, KEY_FLAG)},
-    {KEY(parallel.pack_weights, KEY_CHOICE), .choices = "auto, always, never", PER_RANK},
+    {KEY(parallel.pack_weights, KEY_CHOICE), .choices = "auto, always, never"},
     {KEY(parallel.timeout, KEY_NUMBER), 0.001, BILLION},
 
     {KEY(output.dir, KEY_PATH), .example = "runs/first"},

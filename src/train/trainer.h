@@ -45,7 +45,7 @@ struct moiety_trainer {
     local_model model;
     shard_plan plan;
     zero_state zero;
-    double spare_memory; /* this rank's share of what its machine has left beside the run */
+    bool packs_weights;
     packed_weights packed;
     optimizer optimizer;
     runner runner;

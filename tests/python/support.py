@@ -264,8 +264,9 @@ def instruction_sets():
 def matrix_units():
     """Returns this machine's values of MOIETY_MATRIX_UNIT, fastest first."""
     flags = Path("/proc/cpuinfo").read_text().split()
-    needs = {"amx": "amx_bf16", "avx512_bf16": "avx512_bf16"}
-    return [*(unit for unit, flag in needs.items() if flag in flags), "none"]
+    has = {"amx": "amx_bf16" in flags, "avx512_bf16": "avx512_bf16" in flags, "none": True}
+    order = ["amx", "none", "avx512_bf16"] if "GenuineIntel" in flags else has
+    return [unit for unit in order if has[unit]]
 
 
 def checkpoints(folder="out"):

@@ -41,7 +41,7 @@ from torch_ranks import on_ranks
 
 BF16 = {"train.precision": "bf16"}
 UNITS = matrix_units()
-needs_a_unit = pytest.mark.skipif(len(UNITS) == 1, reason="this processor has no matrix unit")
+needs_a_unit = pytest.mark.skipif(UNITS[0] == "none", reason="this processor has no matrix unit")
 
 
 def on_unit(unit):
@@ -143,7 +143,7 @@ def test_an_unknown_matrix_unit_is_refused():
 
 def test_a_new_fp32_run_is_told_once_what_bf16_would_gain():
     hint = "train.precision=bf16"
-    assert train({"train.stop_at": 1}).stderr.count(hint) == (len(UNITS) > 1)
+    assert train({"train.stop_at": 1}).stderr.count(hint) == (UNITS[0] != "none")
     assert hint not in train().stderr
     assert hint not in train({"train.precision": "fp32", "output.dir": "chosen"}).stderr
 

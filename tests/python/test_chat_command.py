@@ -207,3 +207,13 @@ def test_an_adapter_answers_as_in_peft_in_a_chat_and_in_a_batch(quantize):
     assert json_lines(moiety("generate", "adapter", "--data=a.jsonl", "--json", *options)) == want
     (answer,) = answers(questions[:1], *options, model="adapter")
     assert answer.items() >= want[0].items()
+
+
+def test_an_adapter_answers_alike_in_a_chat_and_in_a_batch_in_bf16():
+    ChatModel()
+    save_adapter(base="start")
+    options = ["--max-tokens=12", "--quantize=nf4", "--precision=bf16"]
+    write_records("a.jsonl", [{"messages": [say("user", text)]} for text in ("Hi", "Why not?")])
+    want, _ = json_lines(moiety("generate", "adapter", "--data=a.jsonl", "--json", *options))
+    (answer,) = answers(["Hi"], *options, model="adapter")
+    assert answer.items() >= want.items()

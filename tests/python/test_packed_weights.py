@@ -6,7 +6,7 @@ import torch
 from launch import train_on
 from support import RELEASE, matrix_units, results, train
 from sweeps import sweep
-from test_plan import find, plan
+from test_plan import advised, find, plan
 
 BF16 = {"model.config": None, "model.from": "start", "train.precision": "bf16", "train.steps": 2}
 NOTE = "packed copies of the frozen weights"
@@ -15,7 +15,7 @@ CASES = {
     "LoRA": ({"dtype": torch.bfloat16}, {"lora.rank": 2}),
     "deeper than a block": ({"dtype": torch.float16, "intermediate_size": 1100}, {"lora.rank": 2}),
     "tied and stacked": ({"family": "granitemoe", "tie_word_embeddings": True}, {"lora.rank": 2}),
-    "transposed": ({"family": "gpt_oss", "dtype": torch.bfloat16}, {"lora.rank": 2}),
+    "with biases": ({"family": "gpt_oss", "dtype": torch.bfloat16}, {"lora.rank": 2}),
     "some parts frozen": (
         {},
         {"model.freeze": ["*.experts.1.*", "*.2.w1.*", "*q_proj*", "*head*"]},
@@ -65,3 +65,11 @@ def test_plan_counts_the_copies_that_are_always_made():
     assert added(1) == 4 * (dense + experts)
     assert added(1, "model.quantize=nf4") == 4 * dense
     assert added(3) == added(1, "train.precision=fp32") == 0
+
+
+def test_a_run_that_does_not_fit_is_first_told_to_drop_the_copies():
+    reference.save_model(hidden_size=256, intermediate_size=1024)
+    settings = BF16 | {"lora.rank": 2, "parallel.pack_weights": "always"}
+    least = min(layout["memory"] for layout in plan(settings, "--tflops=1")["layouts"])
+    advice = plan(settings, "--tflops=1", f"--memory={0.9 * least}")["advice"]
+    assert advised(advice) == [["parallel.pack_weights=never"]]

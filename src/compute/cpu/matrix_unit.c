@@ -39,32 +39,28 @@ static bool is_permitted(const matrix_unit *unit)
 }
 #endif
 
-/* Returns number `index` of this machine's units, fastest first, or NULL past the last. */
+/* Returns number `index` of this machine's units, fastest first, or NULL past the last. On Intel's
+ * processors, AVX512-BF16 is slower than widening to fp32. */
 static const matrix_unit *usable_unit(size_t index)
 {
     const matrix_unit *units[3];
     size_t count = 0;
 #ifdef HAS_MATRIX_UNITS
+    const bool has_avx512 = __builtin_cpu_supports("avx512bf16"),
+               is_intel = __builtin_cpu_is("intel");
     if (has_amx()) units[count++] = &amx_unit;
-    if (__builtin_cpu_supports("avx512bf16")) units[count++] = &avx512_bf16_unit;
-#endif
+    if (has_avx512 && !is_intel) units[count++] = &avx512_bf16_unit;
     units[count++] = &no_unit;
+    if (has_avx512 && is_intel) units[count++] = &avx512_bf16_unit;
+#else
+    units[count++] = &no_unit;
+#endif
     return index < count ? units[index] : NULL;
 }
 
 const char *cpu_matrix_unit_at(size_t index)
 {
     return usable_unit(index) ? usable_unit(index)->name : NULL;
-}
-
-/* On Intel's processors, AVX512-BF16 multiplies no faster than fp32. */
-const char *cpu_bf16_speedup(void)
-{
-#ifdef HAS_MATRIX_UNITS
-    if (usable_unit(0) == &amx_unit) return "2 to 3";
-    if (usable_unit(0) == &avx512_bf16_unit && __builtin_cpu_is("amd")) return "1.4 to 2";
-#endif
-    return NULL;
 }
 
 const char *cpu_matrix_unit(const device *dev)

@@ -6,7 +6,7 @@
 typedef struct {
     const char *label;
     int count;
-    int32_t rows[3];  /* of each matrix */
+    int32_t rows[7];  /* of each matrix */
     int64_t parts[3]; /* outputs of each part */
     int64_t inputs;
     bool gathered, adds, fp32;
@@ -19,14 +19,26 @@ static const gemm_case cases[] = {
     {"no size divides tiles", 3, {1, 7, 97}, {67, 67}, 17, .gathered = true, .adds = true},
     {"microkernels of 2, 3 and 4 rows", 3, {2, 3, 100}, {45}, 70, .fp32 = true},
     {"GEMV, deep and wide", 3, {1, 13, 0}, {40, 100}, 530, .gathered = true, .adds = true},
-    {"skinny, two parts", 3, {2, 0, 23}, {64, 128}, 128, .gathered = true, .adds = true},
-    {"skinny, more rows than a task", 3, {1, 100, 9}, {64}, 64},
     {"one of everything", 1, {1}, {1}, 1},
     {"three unequal parts", 1, {35}, {40, 10, 10}, 33, .adds = true},
     {"deeper than a block", 1, {35}, {19}, 1100, .adds = true},
     {"wider than a block", 2, {63, 3}, {700, 650}, 21},
     {"more rows than a block", 2, {1030, 5}, {53}, 18, .gathered = true},
     {"large enough to split among threads", 1, {100}, {150}, 140, .fp32 = true},
+};
+
+/* Six active matrices are enough for the backward pass on three threads. */
+static const gemm_case skinny_cases[] = {
+    {"every tile height",
+     7,
+     {1, 2, 0, 9, 10, 11, 17},
+     {64, 64},
+     128,
+     .gathered = true,
+     .adds = true},
+    {"more rows than a task", 3, {1, 100, 9}, {64}, 64},
+    {"dense", 1, {23}, {128}, 192},
+    {"too many rows to be skinny", 1, {50}, {64}, 64},
 };
 
 typedef struct {
@@ -80,9 +92,9 @@ static const float *weights_for(const problem *p, int64_t row, int64_t out)
     return tensor_row(part->value, out);
 }
 
-void test_linear(trial *t)
+static void check_cases(trial *t, const gemm_case *first, size_t count)
 {
-    for (const gemm_case *c = cases; c < cases + COUNT_OF(cases); c++) {
+    for (const gemm_case *c = first; c < first + count; c++) {
         const problem p = make_problem(t, c);
         const tensor y = blank(t, p.rows, p.outputs), dx = blank(t, p.rows, c->inputs);
         const tensor add = c->adds ? normal(t, p.rows, p.outputs, 1) : NO_TENSOR;
@@ -109,6 +121,16 @@ void test_linear(trial *t)
             c->adds ? tensor_rows(add, last, 1) : add);
         expect_same_bits(t, "a row depends on its neighbours", alone, tensor_rows(y, last, 1));
     }
+}
+
+void test_linear(trial *t)
+{
+    check_cases(t, cases, COUNT_OF(cases));
+}
+
+void test_skinny_linear(trial *t)
+{
+    check_cases(t, skinny_cases, COUNT_OF(skinny_cases));
 }
 
 /* The rows from each source rank must get the bits that they get when the expert has no other

@@ -11,6 +11,8 @@ const test tests[] = {
     {"bf16 and fp16 weights in linear", test_typed_linear, 0, true},
     {"q8_0 and nf4 weights in linear", test_quantized_linear, 0, true},
     {"MXFP4 and FP8 weights in linear", test_prequantized_linear, 0, true},
+    {"the skinny GEMM", test_skinny_linear, 0, true},
+    {"every dtype in the skinny GEMM", test_skinny_typed_linear, 0, true},
     {"the thin GEMMs of LoRA", test_thin_gemms, 0, true},
     {"bf16 and fp16 tables in embed and copy", test_typed_tables, 0},
     {"embed, embed_gradient", test_embedding, 2},

@@ -75,6 +75,8 @@ void test_typed_linear(trial *t);
 void test_quantized_linear(trial *t);
 void test_prequantized_linear(trial *t);
 void test_thin_gemms(trial *t);
+void test_skinny_linear(trial *t);
+void test_skinny_typed_linear(trial *t);
 void test_typed_tables(trial *t);
 void test_embedding(trial *t);
 void test_norm(trial *t);

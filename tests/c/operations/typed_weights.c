@@ -20,8 +20,7 @@ static const typed_case cases[] = {
     {"GEMV, adjacent parts", {1, 2}, {32, 16}, 64, 1, true},
     {"GEMV, 5 to 7 rows", {5, 6, 7}, {80}, 70, 1},
     {"GEMV, several passes over the weights", {3, 6, 39}, {288, 32}, 64, 1},
-    {"skinny", {3, 11, 16}, {64, 64}, 128, 1},
-    {"GEMM, whole tiles", {50}, {64}, 64, 1},
+    {"GEMM, whole tiles", {36}, {64}, 64, 1},
     {"GEMM, odd sizes", {7, 1, 97}, {37, 50, 3}, 53, 1},
     {"GEMM, adjacent parts", {61, 5}, {32, 16, 16}, 40, 1, true},
     {"GEMM, deeper than a block", {35}, {19}, 1075, 1},
@@ -43,7 +42,6 @@ static const typed_case quantized_cases[] = {
     {"GEMV, 3 and 4 rows", {3, 4}, {32}, 64, 1},
     {"GEMV, 5 to 7 rows", {5, 6, 7}, {32}, 64, 1},
     {"GEMV, several passes over the weights", {8, 0, 23}, {32}, 64, 1},
-    {"skinny", {3, 11, 16}, {64, 64}, 128, 1},
     {"few rows, blocks run across rows", {2}, {32}, 45, 1},
     {"few rows, outputs that fill no tile", {1}, {7, 32}, 64, 1},
     {"GEMM, whole blocks", {61, 5}, {64, 32}, 128, 1},
@@ -252,6 +250,15 @@ void test_prequantized_linear(trial *t)
         for (size_t c = 0; i < 2 && c < COUNT_OF(extreme_scale_cases); c++)
             check_linear(t, &extreme_scale_cases[c], prequantized_mixtures[i], false);
     }
+}
+
+void test_skinny_typed_linear(trial *t)
+{
+    const typed_case few = {"skinny", {3, 11, 16}, {64, 64}, 128, 1},
+                     many = {"too many rows to be skinny", {50}, {64}, 64, 1};
+    const dtype *types[] = {mixtures[2], quantized_mixtures[2], prequantized_mixtures[2]};
+    for (size_t i = 0; i < COUNT_OF(types); i++) check_linear(t, &few, types[i], true);
+    for (size_t i = 0; i < 2; i++) check_linear(t, &many, mixtures[i], false);
 }
 
 /* The value of a finite bf16 or fp16, from the format's definition. */

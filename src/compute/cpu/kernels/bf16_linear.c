@@ -33,7 +33,8 @@ _Static_assert(BLOCK_DEPTH % TILE_DEPTH == 0 && BLOCK_COLS % COLS_MULTIPLE == 0 
 _Static_assert((int)BLOCK_DEPTH <= (int)MAX_COLS && (int)BLOCK_COLS <= (int)MAX_COLS,
                "a row_block holds a block of weights in either direction");
 
-/* Returns the task's block of B from depth `k` on, which `work->weight_rows` describes. */
+/* Returns the task's block of B from depth `k` on. Without a packed copy, it packs `weight_rows`.
+ */
 static const bf16_tile *pack_weights(const gemm_job *g, const gemm_task *t, int64_t k,
                                      workspace *work)
 {

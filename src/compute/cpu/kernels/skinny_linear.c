@@ -117,6 +117,7 @@ static void run_tasks(const void *job, int64_t begin, int64_t end, void *scratch
     }
 }
 
+/* A backward task is a whole matrix, so there must be enough matrices for the threads. */
 bool ISA(is_skinny_gemm)(const gemm_job *g, int64_t rows, int64_t active)
 {
     const int64_t threads = as_cpu(g->dev)->threads;
