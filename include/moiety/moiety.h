@@ -270,8 +270,9 @@ MOIETY_API moiety_status moiety_model_set_tokenizer(moiety_model *model, const c
                                                     moiety_error *err);
 
 /* Sets the precision in which the model is evaluated and generates: "fp32", which every loaded or
- * copied model starts with, or "bf16", as for train.precision. The weights keep their dtype. A
- * failure leaves the model unchanged. */
+ * copied model starts with, or "bf16", as for train.precision. The weights keep their dtype, and in
+ * bf16 they get packed copies if those need at most a quarter of the free memory. A failure leaves
+ * the model unchanged. */
 MOIETY_API moiety_status moiety_model_set_precision(moiety_model *model, const char *precision,
                                                     moiety_error *err);
 

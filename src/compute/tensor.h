@@ -167,8 +167,8 @@ HOST_DEVICE grad_buffer grad_buffer_from(grad_buffer sums, int64_t first)
 /* Room for copies of a constant matrix in the forms in which a CPU's bf16 GEMMs read it. Each copy
  * is made at its first use. The arrays are indexed by whether the GEMM is `linear`. */
 typedef struct {
-    int parts; /* the stacked weights of the matrix */
-    void *copies[2];
+    int parts;       /* the stacked weights of the matrix */
+    void *copies[2]; /* either may be NULL */
     bool is_filled[2];
 } packed_matrix;
 

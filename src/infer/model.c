@@ -137,12 +137,30 @@ moiety_status moiety_model_set_tokenizer(moiety_model *m, const char *name, moie
     return status;
 }
 
+/* The copies change no result, so the model does without them if they cannot be allocated. */
+static void keep_packed_weights(moiety_model *m)
+{
+    const packing_scope scope = {&m->plan};
+    if (!packing_is_affordable(m->dev, (double)packed_weights_bytes(scope),
+                               m->dev->memory->available(m->dev)))
+        return;
+    if (packed_weights_init(&m->packed, m->dev, &m->local, scope, NULL))
+        packed_weights_free(&m->packed, &m->local);
+    device_buffer_populate(&m->packed.memory);
+}
+
 moiety_status moiety_model_set_precision(moiety_model *m, const char *precision, moiety_error *err)
 {
-    if (strcmp(precision, "bf16") == 0) return cpu_use_bf16(m->dev, NULL, err);
-    if (strcmp(precision, "fp32") != 0)
+    const bool is_bf16 = strcmp(precision, "bf16") == 0;
+    if (!is_bf16 && strcmp(precision, "fp32") != 0)
         return REFUSE(err, "the precision is '%s'; use fp32 or bf16", precision);
-    cpu_use_fp32(m->dev);
+    const moiety_status status = is_bf16 ? cpu_use_bf16(m->dev, NULL, err) : MOIETY_OK;
+    if (status) return status;
+    packed_weights_free(&m->packed, &m->local);
+    if (is_bf16)
+        keep_packed_weights(m);
+    else
+        cpu_use_fp32(m->dev);
     return MOIETY_OK;
 }
 
@@ -150,6 +168,7 @@ void moiety_model_free(moiety_model *m)
 {
     if (!m) return;
     for (state_part part = 0; part < PART_COUNT; part++) flat_buffer_free(&m->parts[part]);
+    packed_weights_free(&m->packed, &m->local);
     shard_plan_free(&m->plan);
     local_model_free(&m->local);
     param_table_free(&m->params);

@@ -4,6 +4,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "model/runner.h"
+#include "parallel/packed_weights.h"
 #include "records/chat_renderer.h"
 
 /* How a model's training data was made into sequences, which evaluation does likewise. What is
@@ -32,6 +33,7 @@ struct moiety_model {
     param_table params;
     local_model local;
     shard_plan plan;
+    packed_weights packed; /* in bf16 precision, if there is memory to spare */
 };
 
 /* A model is built in five steps:

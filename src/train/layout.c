@@ -1,8 +1,8 @@
 /* Choosing a run's parallel layout, and computing the memory that the layout needs on one rank. */
 #include "train/layout.h"
 
+#include "parallel/packed_weights.h"
 #include "parallel/pipeline.h"
-#include "train/packed_weights.h"
 
 bool mesh_is_possible(const model_spec *spec, int ranks, int64_t ep, int64_t pp)
 {
@@ -115,7 +115,7 @@ moiety_status layout_plan_memory(const layout *l, const moiety_run *run, const l
                             .activations = (double)r->even_bytes +
                                            gradient_scratch(model->params, limits.mode),
                             .imbalance = (double)(r->worst_bytes - r->even_bytes)};
-    if (run->parallel.pack_weights == PACK_ALWAYS)
-        memory->weights += (double)packed_weights_bytes(plan, l->zero, limits.mode);
+    if (run->parallel.pack_weights == PACK_ALWAYS && limits.mode.bf16 && !limits.mode.gpu)
+        memory->weights += (double)packed_weights_bytes((packing_scope){plan, true, l->zero});
     return optimizer_plan_memory(&memory->optimizer, &settings, plan, l->zero, err);
 }

@@ -266,23 +266,27 @@ static double spare_bytes(memory_budget b)
     return b.available - b.state - b.activations - b.imbalance;
 }
 
-/* Collective. By default the copies take at most a quarter of the spare memory, which leaves room
- * for an async save's snapshot and for other programs. */
+static packing_scope packing_of(const moiety_trainer *t)
+{
+    return (packing_scope){&t->plan, true, t->layout.zero};
+}
+
+/* Collective: either all ranks keep packed weights, or none. */
 static moiety_status choose_packing(moiety_trainer *t, memory_budget own, memory_budget machine,
                                     moiety_error *err)
 {
     const compute_mode mode = mode_of(t->run);
     t->packs_weights = mode.bf16 && t->run->parallel.pack_weights == PACK_ALWAYS;
-    if (!mode.bf16 || t->run->parallel.pack_weights != PACK_AUTO ||
-        strcmp(cpu_matrix_unit(t->dev), NO_MATRIX_UNIT) == 0)
-        return MOIETY_OK;
-    const double bytes = (double)packed_weights_bytes(&t->plan, t->layout.zero, mode);
+    if (!mode.bf16 || t->run->parallel.pack_weights != PACK_AUTO) return MOIETY_OK;
+    const double bytes = (double)packed_weights_bytes(packing_of(t));
     double on_machine = bytes;
     const moiety_status status = t->world ? host_total(t->world, &on_machine, err) : MOIETY_OK;
     if (status) return status;
     struct {
         int64_t short_of_memory, with_copies;
-    } ranks = {4 * bytes > spare_bytes(own) || 4 * on_machine > spare_bytes(machine), bytes > 0};
+    } ranks = {!packing_is_affordable(t->dev, bytes, spare_bytes(own)) ||
+                   !packing_is_affordable(t->dev, on_machine, spare_bytes(machine)),
+               bytes > 0};
     comm_sum(t->world, &ranks, sizeof ranks, "the memory check for packed weights");
     t->packs_weights = !ranks.short_of_memory && ranks.with_copies;
     if (!t->packs_weights) return MOIETY_OK;
@@ -331,7 +335,7 @@ moiety_status resources_allocate(moiety_trainer *t, moiety_error *err)
         zero_init(&t->zero, t->dev, &t->model, &t->plan, t->layout.zero, mode_of(t->run), err);
     if (!status) device_buffer_populate(&t->zero.weights.memory);
     if (!status && t->packs_weights)
-        status = packed_weights_init(&t->packed, t->dev, &t->model, &t->plan, t->layout.zero, err);
+        status = packed_weights_init(&t->packed, t->dev, &t->model, packing_of(t), err);
     if (!status) status = optimizer_init(&t->optimizer, &settings, &t->zero, err);
     if (!status) status = runner_allocate(&t->runner, t->dev, err);
     t->runner.stage.zero = &t->zero.hooks;
@@ -349,7 +353,7 @@ void resources_free(moiety_trainer *t)
 {
     runner_free(&t->runner);
     optimizer_free(&t->optimizer);
-    packed_weights_free(&t->packed);
+    packed_weights_free(&t->packed, &t->model);
     zero_free(&t->zero);
     shard_plan_free(&t->plan);
     local_model_free(&t->model);

@@ -8,9 +8,9 @@
 #include "comm/hosts.h"
 #include "data/file_list.h"
 #include "log/logger.h"
+#include "parallel/packed_weights.h"
 #include "train/inputs.h"
 #include "train/layout.h"
-#include "train/packed_weights.h"
 
 /* The pruning settings that one job passes to the next, outside the checkpoints. */
 typedef struct {

@@ -12,7 +12,9 @@ bool ISA(has_packed_matrices)(const gemm_job *g)
 {
     for (int m = 0; m < g->w.count; m++) {
         const packed_matrix *p = first_part(g, m)->packed;
-        if (span_of(g->w, m, g->out.rows).count && !(p && p->parts == g->w.parts)) return false;
+        if (span_of(g->w, m, g->out.rows).count &&
+            !(p && p->parts == g->w.parts && p->copies[g->forward]))
+            return false;
     }
     return true;
 }
