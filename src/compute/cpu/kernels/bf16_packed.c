@@ -35,7 +35,9 @@ void ISA(find_packed_block)(row_block *b, const gemm_job *g, const gemm_task *t,
 {
     enum { TILES_PER_ROW = 2, TILE_FLOATS = TILE_SIDE * TILE_SIDE };
     const bf16_tile *tiles = ISA(packed_block)(g, t, k);
-    const int64_t count = ceil_div(t->cols, TILE_SIDE) * tiles_down(g, k) / TILES_PER_ROW;
+    /* With few rows, the kernel reads the block once and in order, which the hardware follows. */
+    const int64_t count =
+        t->rows > TILE_SIDE ? ceil_div(t->cols, TILE_SIDE) * tiles_down(g, k) / TILES_PER_ROW : 0;
     const tensor all = tensor_at((float *)tiles, count, (int64_t)TILES_PER_ROW * TILE_FLOATS);
     row_block_init(b, all_rows(all), (range){0, min_i64(count, MAX_COLS)}, (range){0, all.cols});
 }
