@@ -18,7 +18,8 @@ fi
 
 "$python" scripts/include_order.py
 files '*.c' '*.h' '*.cu' '*.cuh' '*.cpp' '*.hpp' | xargs -0 clang-format --dry-run --Werror
-files "${compiled[@]}" | xargs -0 -n 4 -P "$(nproc)" clang-tidy -p "$1" --quiet \
+"$python" scripts/lint_commands.py "$1" "$1/lint"
+files "${compiled[@]}" | xargs -0 -n 4 -P "$(nproc)" clang-tidy -p "$1/lint" --quiet \
     "--extra-arg=-I$PWD/src" 2>&1 |
     { grep -v 'warnings\? generated' || true; }
 "$python" -m ruff format --check --quiet .
