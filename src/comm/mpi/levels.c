@@ -104,8 +104,6 @@ static int start_gathering(const level *l, piece *p, const char *from, char *to,
                           &p->request);
 }
 
-/* NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker) */
-
 int start_first_level(const mpi_group *g, piece *p)
 {
     const collective *c = &p->of->c;
@@ -125,6 +123,8 @@ int start_second_level(const mpi_group *g, piece *p)
     const char *sums = finish_reducing(&g->within, p, second_half(g, p), row_bytes(g, p));
     return start_reducing(&g->across, p, sums, p->packed, bytes_each(p));
 }
+
+/* NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker) */
 
 void finish_levels(const mpi_group *g, const piece *p)
 {
